@@ -1,0 +1,40 @@
+"""Layers that are random in training."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcnn.errors import JaxcnnError
+from jaxcnn.nn.layer import BuiltIn, Tree, check_range
+from jaxcnn.ops.fusion import Chain
+from jaxcnn.window import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropout(BuiltIn):
+    """In training, zero each value with probability `rate` and scale the rest to keep the mean."""
+
+    rate: float = 0.5
+    random = True
+
+    def __post_init__(self) -> None:
+        check_range("rate", self.rate, 0, 1)
+
+    def mask_shape(self, shape: Shape) -> Shape:
+        """The shape of the independent draws."""
+        return shape
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        if not train or (not isinstance(self.rate, Array) and self.rate == 0):
+            return x, state
+        if key is None:
+            raise JaxcnnError(f"{type(self).__name__} is random in training. Pass key=jax.random.key(...).")
+        value = x.value()
+        keep = 1 - jnp.asarray(self.rate, jnp.float32)
+        kept = jax.random.bernoulli(key, keep, self.mask_shape(value.shape))
+        scaled = (value / jnp.where(keep > 0, keep, 1)).astype(jnp.result_type(value, float))
+        return Chain(jnp.where(kept, scaled, 0)), state

@@ -1,0 +1,36 @@
+"""How weights start."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn.initializers import variance_scaling
+
+from jaxcnn.errors import unknown
+from jaxcnn.window import Shape
+
+Initialiser = Callable[[Array, Shape], Array]
+
+INITIALISERS: dict[str, Initialiser] = {
+    "he_normal": variance_scaling(2.0, "fan_in", "normal"),
+    "he_uniform": variance_scaling(2.0, "fan_in", "uniform"),
+    "lecun_normal": variance_scaling(1.0, "fan_in", "normal"),
+    "lecun_uniform": variance_scaling(1.0, "fan_in", "uniform"),
+    "glorot_uniform": variance_scaling(1.0, "fan_avg", "uniform"),
+    "zeros": jax.nn.initializers.zeros,
+}
+
+
+def initialiser(choice: str | Initialiser) -> Initialiser:
+    """A function `(key, shape) -> array`, from itself or its name."""
+    if callable(choice):
+        return choice
+    if choice not in INITIALISERS:
+        raise unknown("initialiser", choice, INITIALISERS)
+    return INITIALISERS[choice]
+
+
+def initialise(choice: str | Initialiser, key: Array, shape: Shape) -> Array:
+    """Float32 weights."""
+    return jnp.asarray(initialiser(choice)(key, shape), jnp.float32)

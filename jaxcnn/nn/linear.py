@@ -1,0 +1,106 @@
+"""Convolutions and dense layers."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcnn.errors import ShapeError
+from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
+from jaxcnn.nn.layer import BuiltIn, Tree, check_count, require
+from jaxcnn.ops.convolution import floating, prepare
+from jaxcnn.ops.fusion import Chain
+from jaxcnn.ops.pointwise import per_channel
+from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighted(BuiltIn):
+    """A layer with a kernel and, unless `use_bias` is false, a bias. It computes in its input's dtype."""
+
+    features: int
+    _: dataclasses.KW_ONLY
+    use_bias: bool = True
+    kernel_init: str | Initialiser = "he_uniform"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("features", self.features)
+        initialiser(self.kernel_init)
+
+    def kernel_shape(self, shape: Shape) -> Shape:
+        """The kernel's shape for an input of this shape."""
+        raise NotImplementedError
+
+    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+        bias = {"bias": jnp.zeros(self.features, jnp.float32)} if self.use_bias else {}
+        return {"kernel": initialise(self.kernel_init, key, self.kernel_shape(x.shape)), **bias}, {}
+
+    def operands(self, params: Tree, x: Array) -> tuple[Array, Array]:
+        """The input and the kernel in one dtype."""
+        (x,) = floating(x)
+        return x, jnp.asarray(*require(params, "kernel"), x.dtype)
+
+    def biased(self, params: Tree, y: Chain) -> Chain:
+        """The output with its bias."""
+        if not self.use_bias:
+            return y
+        return dataclasses.replace(y, bias=per_channel(y.type, bias=require(params, "bias")[0])[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv(Weighted):
+    """A convolution to `features` channels, in as many dimensions as its input has; see `ops.conv`."""
+
+    window: PerAxis
+    _: dataclasses.KW_ONLY
+    stride: PerAxis = 1
+    padding: Padding = "same"
+    dilation: PerAxis = 1
+    groups: int = 1
+    pad_mode: str = "zeros"
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("groups", self.groups)
+
+    def kernel_shape(self, shape: Shape) -> Shape:
+        window = per_axis("window", self.window, len(spatial_shape(shape)))
+        if shape[-1] % self.groups or self.features % self.groups:
+            raise ShapeError(
+                f"got shape {shape} and features={self.features}, but needs both channel counts "
+                f"to be multiples of groups={self.groups}."
+            )
+        return *window, shape[-1] // self.groups, self.features
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        settings = self.stride, self.padding, self.dilation, self.groups, self.pad_mode, self.flip
+        op, value, kernel = prepare(*self.operands(params, x.value()), *settings)
+        return self.biased(params, Chain(value, (op, kernel))), state
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(Weighted):
+    """`x @ kernel + bias` along the last axis."""
+
+    _: dataclasses.KW_ONLY
+    kernel_init: str | Initialiser = "lecun_uniform"
+
+    def kernel_shape(self, shape: Shape) -> Shape:
+        return shape[-1], self.features
+
+    def compute(self, params: Tree, x: Array) -> Array:
+        x, kernel = self.operands(params, x)
+        if x.shape[-1] != kernel.shape[0]:
+            raise ShapeError(
+                f"got shape {x.shape} but needs a last axis of size {kernel.shape[0]}. Use inputs of the "
+                "size that init saw, or nn.GlobalAvgPool in place of nn.Flatten to take any size."
+            )
+        y = x @ kernel
+        if not self.use_bias:
+            return y
+        return y + lax.expand_dims(jnp.asarray(*require(params, "bias"), y.dtype), range(y.ndim - 1))

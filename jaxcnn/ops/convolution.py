@@ -1,0 +1,234 @@
+"""Convolution and transposed convolution."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from jaxcnn import kernels
+from jaxcnn.errors import JaxcnnError, ShapeError, unknown
+from jaxcnn.ops.primitive import Arrays, Op, Sparse
+from jaxcnn.window import Padding, PerAxis, Shape, Window, per_axis, spatial_shape
+
+INPUT, KERNEL, OUTPUT = range(3)
+PAD_MODES = ("zeros", "reflect", "edge", "wrap")
+
+
+def conv(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "same",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    pad_mode: str = "zeros",
+    flip: bool = False,
+) -> Array:
+    """Slide `kernel` over `x`: `y[n, i, o] = sum(x[n, i * stride + k * dilation, c] * kernel[k, c, o])`.
+
+    Args:
+        x: `(batch, *spatial, in)`, with 1, 2 or 3 spatial axes.
+        kernel: `(*window, in // groups, out)`.
+        stride: the step between windows.
+        padding: "same" (XLA's rule: `ceil(size / stride)` outputs, an odd cell going to the high side),
+            "valid", "full", "causal", an int, an int per axis, or a `(low, high)` pair per axis.
+        dilation: the step between the window's taps.
+        groups: split the channels into this many independent convolutions; `groups=in` is depthwise.
+        pad_mode: how `1 2 3` is padded by two: "zeros" `0 0 1 2 3 0 0`, "reflect" `3 2 1 2 3 2 1`,
+            "edge" `1 1 1 2 3 3 3` or "wrap" `2 3 1 2 3 1 2`.
+        flip: reverse the window, for true convolution. The default is cross-correlation.
+
+    >>> x = jnp.array([1.0, 2.0, 4.0, 7.0]).reshape(1, 4, 1)
+    >>> conv(x, jnp.array([-1.0, 1.0]).reshape(2, 1, 1), padding="valid").ravel().tolist()
+    [1.0, 2.0, 3.0]
+    """
+    op, x, kernel = prepare(x, kernel, stride, padding, dilation, groups, pad_mode, flip)
+    return op(x, kernel)[0]
+
+
+def prepare(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    pad_mode: str,
+    flip: bool,
+) -> tuple["Convolution", Array, Array]:
+    """Reduce the arguments of `conv` to a zero-padded cross-correlation and its two operands."""
+    x, kernel = _operands(x, kernel, groups)
+    _check_channels(x.shape, kernel.shape[-2] * groups)
+    window = Window.over(x.shape[1:-1], kernel.shape[:-2], stride, padding, dilation).checked()
+    if pad_mode not in PAD_MODES:
+        raise unknown("pad_mode", pad_mode, PAD_MODES)
+    if pad_mode != "zeros":
+        x = jnp.pad(x, [(0, 0), *window.padding, (0, 0)], mode=pad_mode)
+        window = Window.over(window.padded, window.size, stride, "valid", dilation)
+    if flip:
+        kernel = jnp.flip(kernel, range(kernel.ndim - 2))
+    return Convolution(window, groups), x, kernel
+
+
+def conv_transpose(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "same",
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Array:
+    """The exact adjoint of `conv` with the same kernel and arguments: each input stamps the kernel out.
+
+    So `kernel` is `(*window, out // groups, in)`. With "same" padding each side is multiplied by the stride.
+    Otherwise it becomes `(size - 1) * stride + dilation * (window - 1) + 1 - low - high + output_padding`:
+    a strided convolution maps several sizes to one, and `output_padding` picks among them.
+
+    >>> conv_transpose(jnp.ones((1, 2, 1)), jnp.ones((3, 1, 1)), stride=2, padding="valid").ravel().tolist()
+    [1.0, 1.0, 2.0, 1.0, 1.0]
+    """
+    x, kernel = _operands(x, kernel, groups)
+    _check_channels(x.shape, kernel.shape[-1])
+    sizes = x.shape[1:-1]
+    strides = per_axis("stride", stride, len(sizes))
+    extras = per_axis("output_padding", output_padding, len(sizes), least=0)
+    enlarged = [n * s for n, s in zip(sizes, strides, strict=True)]
+    window = Window.over(enlarged, kernel.shape[:-2], strides, padding, dilation)
+    if any(extra >= max(s, d) for extra, s, d in zip(extras, strides, window.dilation, strict=True)):
+        raise JaxcnnError(f"output_padding={output_padding} must be less than the stride or the dilation.")
+    if isinstance(padding, str) and padding.lower() == "same":
+        if any(extras):
+            raise JaxcnnError('padding="same" fixes the output size. Drop output_padding, or pad by an int.')
+    else:
+        pairs = tuple((low, high - extra) for (low, high), extra in zip(window.padding, extras, strict=True))
+        axes = zip(sizes, strides, window.span, pairs, strict=True)
+        output = tuple((n - 1) * s + span - sum(pair) for n, s, span, pair in axes)
+        if min(output) < 1:
+            raise ShapeError(f"padding={padding!r} leaves an output of size {output}. Use less padding.")
+        window = dataclasses.replace(window, input=output, padding=pairs)
+    return Convolution(window, groups, solve_for=INPUT)(x, kernel)[0]
+
+
+def floating(*arrays: ArrayLike) -> list[Array]:
+    """The arrays in their common floating-point type."""
+    dtype = jnp.result_type(*arrays)
+    dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
+    return [jnp.asarray(array, dtype) for array in arrays]
+
+
+def _operands(x: ArrayLike, kernel: ArrayLike, groups: int) -> list[Array]:
+    x, kernel = floating(x, kernel)
+    spatial_shape(x.shape)
+    if kernel.ndim != x.ndim:
+        raise ShapeError(
+            f"got shape {x.shape}, but a kernel of shape {kernel.shape} needs {kernel.ndim} axes: "
+            "(batch, *spatial, channels). Add a missing batch axis with x[None], "
+            "or a channel axis with x[..., None]."
+        )
+    if kernel.shape[-1] % per_axis("groups", groups, 1)[0]:
+        raise ShapeError(f"groups={groups} must divide the last axis of the kernel, {kernel.shape}.")
+    return [x, kernel]
+
+
+def _check_channels(shape: Shape, needed: int) -> None:
+    if shape[-1] != needed:
+        hint = " It looks channels-first: use jnp.moveaxis(x, 1, -1)." if shape[1] == needed else ""
+        raise ShapeError(
+            f"got shape {shape}, with {shape[-1]} channels on the last axis, but needs {needed}.{hint}"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Op):
+    """A convolution or one of its two gradients.
+
+    `sum(conv(x, kernel) * y)` is linear in each of its three arrays. This op is its derivative by one of
+    them, given the other two, so the three cases are each other's transposes. The operands are
+    `(x, kernel)` for OUTPUT, `(y, kernel)` for INPUT and `(x, y)` for KERNEL.
+    """
+
+    window: Window
+    groups: int
+    solve_for: int = OUTPUT
+
+    @property
+    def roles(self) -> tuple[int, int]:
+        return {OUTPUT: (INPUT, KERNEL), INPUT: (OUTPUT, KERNEL), KERNEL: (INPUT, OUTPUT)}[self.solve_for]
+
+    def define(self, *args: Array) -> Arrays:
+        return [self._convolve(*args, canonical=False)]
+
+    def define_for_cpu(self, *args: Array) -> Arrays:
+        return [self._convolve(*args, canonical=True)]
+
+    def kernel(self, *args: Array) -> Arrays:
+        functions = {OUTPUT: kernels.conv, INPUT: kernels.conv_input_grad, KERNEL: kernels.conv_kernel_grad}
+        return [functions[self.solve_for](args[0], args[1], self.window, self.groups)]
+
+    def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        pairs = [(tangents[0], args[1]), (args[0], tangents[1])]
+        terms = [self(a, b)[0] for a, b in pairs if a is not None and b is not None]
+        return self(*args), [sum(terms[1:], terms[0])]
+
+    def transpose(self, cotangents: Sparse, args: Sequence[Any]) -> Sparse:
+        arrays = {**dict(zip(self.roles, args, strict=True)), self.solve_for: cotangents[0]}
+
+        def solve(role: int) -> Array:
+            op = dataclasses.replace(self, solve_for=role)
+            return op(*(arrays[other] for other in op.roles))[0]
+
+        return [solve(role) if ad.is_undefined_primal(arrays[role]) else None for role in self.roles]
+
+    def vmap(self, args: Arrays, mapped: tuple[bool, ...]) -> Arrays:
+        if mapped[1] or self.solve_for == KERNEL:
+            return super().vmap(args, mapped)
+        members, batch, *rest = args[0].shape  # with one kernel for all, members are only a larger batch
+        (result,) = self(args[0].reshape(members * batch, *rest), args[1])
+        return [result.reshape(members, batch, *result.shape[1:])]
+
+    def _convolve(self, a: Array, b: Array, canonical: bool) -> Array:
+        """All three cases as one `lax.conv_general_dilated` each."""
+        window, groups = self.window, self.groups
+        space, last = tuple(range(1, a.ndim - 1)), a.ndim - 1
+        # A layout lists the axes that serve as batch (or output feature), as feature, and as space.
+        image, weights = (0, last, *space), (last, last - 1, *range(last - 1))
+        layouts = image, weights, image
+        lows = [low for low, _ in window.padding]
+        reach = [(m - 1) * s + 1 for m, s in zip(window.output, window.stride, strict=True)]
+        axes = list(zip(window.input, window.span, lows, reach, strict=True))
+        settings: dict[str, Any]
+        if self.solve_for == OUTPUT:
+            settings = {"window_strides": window.stride, "padding": window.padding}
+            settings |= {"rhs_dilation": window.dilation, "feature_group_count": groups}
+        elif self.solve_for == INPUT:
+            inputs, outputs = b.shape[-2], b.shape[-1] // groups
+            b = jnp.flip(b, range(last - 1)).reshape(*window.size, inputs, groups, outputs)
+            b = b.swapaxes(-1, -3).reshape(*window.size, outputs, groups * inputs)
+            padding = [(span - 1 - low, n + low - reach) for n, span, low, reach in axes]
+            settings = {"window_strides": (1,) * len(space), "padding": padding}
+            settings |= {"lhs_dilation": window.stride, "rhs_dilation": window.dilation}
+            settings |= {"feature_group_count": groups}
+        else:
+            layouts = (last, 0, *space), (last, 0, *space), (last - 1, last, *range(last - 1))
+            padding = [(low, reach + span - 1 - n - low) for n, span, low, reach in axes]
+            settings = {"window_strides": window.dilation, "padding": padding}
+            settings |= {"rhs_dilation": window.stride, "batch_group_count": groups}
+        if not canonical or self.solve_for != KERNEL or math.prod(a.shape) == 0:
+            return lax.conv_general_dilated(
+                a, b, dimension_numbers=lax.ConvDimensionNumbers(*layouts), **settings
+            )
+        # Inside a loop, XLA's CPU compiler has a fast convolution only for channels-last layouts. The
+        # barriers keep it from folding these transposes back into the convolution.
+        a, b = lax.optimization_barrier((a.swapaxes(0, -1), jnp.moveaxis(b, 0, -2)))
+        result = lax.conv_general_dilated(
+            a, b, dimension_numbers=lax.ConvDimensionNumbers(image, weights, image), **settings
+        )
+        return jnp.moveaxis(lax.optimization_barrier(result), 0, -2)

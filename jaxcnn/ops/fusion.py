@@ -1,0 +1,131 @@
+"""Fusion: collect the steps from a convolution to a pool, and run them in few passes over memory."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcnn import kernels
+from jaxcnn.ops.convolution import Convolution, floating
+from jaxcnn.ops.pointwise import Pointwise, moments, per_channel
+from jaxcnn.ops.pooling import max_pool
+from jaxcnn.ops.primitive import Arrays, Op
+from jaxcnn.window import Shape, Window
+
+NEVER_DECREASING = ("identity", "relu", "relu6")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """An array that is not computed yet: `activation(normalise(conv(x) + bias) + residual)`.
+
+    Any step may be absent. Each method adds one; where that would be out of order, it computes what came
+    before and starts a new chain.
+    """
+
+    x: Array
+    conv: tuple[Convolution, Array] | None = None
+    bias: Array | None = None
+    norm: tuple[Array, ...] | None = None  # mean, variance, scale, bias
+    residual: Array | None = None
+    pointwise: Pointwise = dataclasses.field(default_factory=Pointwise)
+
+    @property
+    def shape(self) -> Shape:
+        if self.conv is None:
+            return self.x.shape
+        op, kernel = self.conv
+        return self.x.shape[0], *op.window.output, kernel.shape[-1]
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.x.dtype)
+
+    def value(self) -> Array:
+        """Run the steps."""
+        if self.bias is None and self.norm is None and self._open_to_residual:
+            return self._convolved()
+        if self.conv is None or self.pointwise.pool is not None:
+            return self.pointwise(*floating(self._convolved()), *self._pointwise_args())[0]
+        op, kernel = self.conv
+        return ConvolutionAndPointwise(op, self.pointwise)(self.x, kernel, *self._pointwise_args())[0]
+
+    def normalise(self, mean: Array, variance: Array, scale: Array, bias: Array, eps: float) -> Self:
+        """Add BatchNorm with stored statistics."""
+        chain = self._before_norm()
+        norm = per_channel(chain.type, mean=mean, variance=variance, scale=scale, bias=bias)
+        if chain.bias is not None:
+            norm[0] = norm[0] - chain.bias
+        return dataclasses.replace(chain, bias=None, norm=tuple(norm), pointwise=Pointwise(eps))
+
+    def normalise_by_batch(self, scale: Array, bias: Array, eps: float) -> tuple[Self, Array, Array]:
+        """Add BatchNorm with the batch's own mean and variance, and return those too."""
+        chain = self._before_norm()
+        x = chain._convolved()  # a bias only moves the mean, so it is never added
+        mean, variance = moments(lax.stop_gradient(x))
+        norm = (mean, variance, *per_channel(x, scale=scale, bias=bias))
+        result = type(self)(x, norm=norm, pointwise=Pointwise(eps, own_moments=True))
+        return result, mean if chain.bias is None else mean + lax.stop_gradient(chain.bias), variance
+
+    def add(self, residual: Array) -> Self:
+        """Add an array of the same shape."""
+        has_steps = self.conv is not None or self.norm is not None
+        if has_steps and self._open_to_residual and residual.dtype == self.x.dtype:
+            return dataclasses.replace(self, residual=residual)
+        return type(self)(self.value() + residual)
+
+    def activate(self, name: str) -> Self:
+        """Add one of `pointwise.ACTIVATIONS`."""
+        chain = self if self.pointwise.activation == "identity" else type(self)(self.value())
+        return dataclasses.replace(chain, pointwise=dataclasses.replace(chain.pointwise, activation=name))
+
+    def max_pool(self, window: Window) -> Array:
+        """End the chain with a max pool."""
+        pads = zip(window.padding, window.size, window.dilation, strict=True)
+        never_empty = all(max(pair) < size and dilation == 1 for pair, size, dilation in pads)
+        has_steps = self.bias is not None or self.norm is not None or not self._open_to_residual
+        commutes = self.residual is None and self.pointwise.activation in NEVER_DECREASING
+        if has_steps and commutes and never_empty:
+            return dataclasses.replace(
+                self, pointwise=dataclasses.replace(self.pointwise, pool=window)
+            ).value()
+        return max_pool(
+            self.value(), window.size, stride=window.stride, padding=window.padding, dilation=window.dilation
+        )
+
+    @property
+    def _open_to_residual(self) -> bool:
+        return self.residual is None and self.pointwise.activation == "identity"
+
+    def _before_norm(self) -> Self:
+        return self if self.norm is None and self._open_to_residual else type(self)(self.value())
+
+    def _convolved(self) -> Array:
+        return self.x if self.conv is None else self.conv[0](self.x, self.conv[1])[0]
+
+    def _pointwise_args(self) -> list[Array]:
+        norm = self.norm
+        if norm is None:
+            zeros = jnp.zeros(self.shape[-1], jnp.promote_types(self.x.dtype, jnp.float32))
+            norm = zeros, zeros + 1, zeros + 1, zeros if self.bias is None else self.bias
+        return [*norm] if self.residual is None else [*norm, self.residual]
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvolutionAndPointwise(Op):
+    """Both in one pass. Differentiation takes them apart, since it needs the array between them."""
+
+    conv: Convolution
+    pointwise: Pointwise
+
+    def define(self, *args: Array) -> Arrays:
+        return self.pointwise.define(*self.conv.define(*args[:2]), *args[2:])
+
+    def differentiable(self, *args: Array) -> Arrays:
+        return self.pointwise(*self.conv(*args[:2]), *args[2:])
+
+    def kernel(self, *args: Array) -> Arrays:
+        epilogue = self.pointwise.epilogue(*args[2:])
+        return [kernels.conv(args[0], args[1], self.conv.window, self.conv.groups, epilogue)]

@@ -1,0 +1,146 @@
+"""What follows a convolution, channel by channel: bias, BatchNorm, a residual and an activation."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcnn import kernels
+from jaxcnn.errors import JaxcnnError, ShapeError
+from jaxcnn.ops.convolution import floating
+from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.pooling import window_max
+from jaxcnn.ops.primitive import Arrays, Op, Sparse
+from jaxcnn.window import Shape, Window
+
+# The activations that the kernels can apply on the way.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "silu": jax.nn.silu,
+    "hard_swish": lambda x: x * jax.nn.relu6(x + 3) / 6,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+}
+
+
+def moments(x: ArrayLike) -> tuple[Array, Array]:
+    """The mean and the (biased) variance of each channel, in float32 or better.
+
+    The variance is taken about the mean, so it stays right, and never negative, when the mean is large.
+
+    >>> [m.tolist() for m in moments(jnp.array([[9999.0], [10001.0]]))]
+    [[10000.0], [1.0]]
+    """
+    mean, variance = Moments()(*floating(x))
+    return mean, variance
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+) -> Array:
+    """`(x - mean) / sqrt(variance + eps) * scale + bias`, with one entry of each per channel.
+
+    Without `mean` and `variance` it uses the `moments` of `x`, as in training, and the gradient flows through
+    them. Ioffe and Szegedy, "Batch Normalization", 2015.
+    """
+    (x,) = floating(x)
+    if (mean is None) != (variance is None):
+        raise JaxcnnError("give both mean and variance, or neither to use the batch's own.")
+    own_moments = mean is None
+    if mean is None or variance is None:
+        mean, variance = moments(lax.stop_gradient(x))
+    vectors = per_channel(x, mean=mean, variance=variance, scale=scale, bias=bias)
+    return Pointwise(eps, own_moments)(x, *vectors)[0]
+
+
+def per_channel(x: Array | jax.ShapeDtypeStruct, **vectors: ArrayLike) -> list[Array]:
+    """The vectors in float32 or better, provided that each has one entry per channel of `x`."""
+    for name, vector in vectors.items():
+        shape: Shape = jnp.shape(vector)
+        if shape != x.shape[-1:]:
+            hint = " It looks channels-first: use jnp.moveaxis(x, 1, -1)." if shape == x.shape[1:2] else ""
+            raise ShapeError(f"got shape {x.shape}, but {name} needs a last axis of size {shape}.{hint}")
+    return [jnp.asarray(vector, jnp.promote_types(x.dtype, jnp.float32)) for vector in vectors.values()]
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments(Op):
+    def define(self, *args: Array) -> Arrays:
+        x = args[0].astype(jnp.promote_types(args[0].dtype, jnp.float32))
+        axes = tuple(range(x.ndim - 1))
+        rough = lax.stop_gradient(x.mean(axes, keepdims=True))
+        error = (x - rough).mean(axes, keepdims=True)  # what rounding cost the first sum
+        return (rough + error).ravel(), jnp.square(x - rough - error).mean(axes)
+
+    def kernel(self, *args: Array) -> Arrays:
+        return kernels.moments(args[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointwise(OpWithGradient):
+    """(x, mean, variance, scale, bias[, residual]) -> pool(activation(normalised x + residual)).
+
+    With `own_moments`, the mean and the variance are those of `x`: the kernels take them as given, and the
+    definition derives them again so that it has the right derivatives. With `pool`, there is no residual
+    and the activation never decreases, so the kernels pool first and normalise only the winners.
+    """
+
+    eps: float = 0.0
+    own_moments: bool = False
+    activation: str = "identity"
+    pool: Window | None = None
+
+    def define(self, *args: Array) -> Arrays:
+        x, mean, variance, scale, bias, *residual = args
+        if self.own_moments:
+            mean, variance = Moments().define(x)
+        gain = scale * lax.rsqrt(variance + self.eps)
+        mean, gain, bias = (lax.expand_dims(vector, range(x.ndim - 1)) for vector in (mean, gain, bias))
+        y = sum((r.astype(gain.dtype) for r in residual), (x.astype(gain.dtype) - mean) * gain + bias)
+        y = ACTIVATIONS[self.activation](y).astype(x.dtype)
+        if self.pool is None:
+            return [y]
+        y = window_max(y, self.pool)
+        return y, jnp.zeros_like(y), jnp.zeros_like(y, jnp.float32)
+
+    def epilogue(self, *args: Array) -> "kernels.Epilogue":
+        """This op, for a kernel to apply; `args` are those after `x`."""
+        mean, variance, scale, bias, *residual = args
+        gain = scale * lax.rsqrt(variance + self.eps)
+        return kernels.Epilogue(mean, gain, bias, residual[0] if residual else None, self.activation)
+
+    def kernel(self, *args: Array) -> Arrays:
+        x, epilogue = args[0], self.epilogue(*args[1:])
+        if self.pool is None:
+            return [kernels.pointwise(x, epilogue)]
+        winners, taps = kernels.max_pool(x, self.pool, epilogue.gain)
+        return kernels.pointwise(winners, epilogue), winners, taps
+
+    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+        x, mean, variance, _, _, *residual = args
+        epilogue = self.epilogue(*args[1:])
+        gain, precision = epilogue.gain, 1 / (variance + self.eps)
+        # `inner` is the cotangent before the activation; then its sums, plain and weighted by x - mean.
+        inner, total, weighted = kernels.activation_grad(notes[0] if notes else x, cotangent, epilogue)
+        d_mean, d_variance = -gain * total, -0.5 * gain * precision * weighted
+        through_moments = None
+        if self.own_moments:
+            count = x.size // x.shape[-1]
+            through_moments = kernels.MomentsGrad(x, mean, 2 * d_variance / count, d_mean / count)
+            d_mean = d_variance = jnp.zeros_like(mean)
+        if self.pool is None:
+            d_x = kernels.normalise_grad(inner, gain, through_moments)
+        else:
+            d_x = kernels.max_pool_grad(inner, notes[1], self.pool, gain, through_moments)
+        return [d_x, d_mean, d_variance, weighted * jnp.sqrt(precision), total, *[inner] * len(residual)]
