@@ -1,7 +1,43 @@
 """A functional CNN toolkit on JAX and optax."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxcnn import nn, ops
 from jaxcnn.errors import JaxcnnError, ShapeError
 from jaxcnn.ops.primitive import backend
 
-__all__ = ["JaxcnnError", "ShapeError", "backend", "nn", "ops"]
+if TYPE_CHECKING:
+    from jaxcnn import data, models, reference, training
+    from jaxcnn.models import load, pretrained
+    from jaxcnn.training import evaluate, fit
+
+__all__ = [
+    "JaxcnnError",
+    "ShapeError",
+    "backend",
+    "data",
+    "evaluate",
+    "fit",
+    "load",
+    "models",
+    "nn",
+    "ops",
+    "pretrained",
+    "reference",
+    "training",
+]
+
+_HOMES = {"load": "models", "pretrained": "models", "evaluate": "training", "fit": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    # The upper layers load on first use, which keeps `import jaxcnn` quick.
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxcnn' has no attribute {name!r}")
+    module = importlib.import_module(f"jaxcnn.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__
