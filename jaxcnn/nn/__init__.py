@@ -5,6 +5,7 @@ from jaxcnn.nn.activations import (
     GELU,
     HardSigmoid,
     HardSwish,
+    Identity,
     LeakyReLU,
     ReLU,
     ReLU6,
@@ -13,37 +14,68 @@ from jaxcnn.nn.activations import (
     Softmax,
     Tanh,
 )
+from jaxcnn.nn.blocks import Inception, SeparableConv, SqueezeExcite
 from jaxcnn.nn.combinators import Concat, Lambda, Residual, Sequential
-from jaxcnn.nn.dropout import Dropout
+from jaxcnn.nn.dropout import Dropout, StochasticDepth
 from jaxcnn.nn.layer import Layer, map_layers
-from jaxcnn.nn.linear import Conv, Dense
-from jaxcnn.nn.normalisation import BatchNorm
-from jaxcnn.nn.pooling import AvgPool, Flatten, GlobalAvgPool, MaxPool
+from jaxcnn.nn.linear import Conv, ConvTranspose, Dense, DepthwiseConv
+from jaxcnn.nn.normalisation import BatchNorm, GroupNorm, LayerNorm, LayerScale, LocalResponseNorm
+from jaxcnn.nn.pooling import (
+    AdaptiveAvgPool,
+    AdaptiveMaxPool,
+    AvgPool,
+    BlurPool,
+    Flatten,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    MaxPool,
+    SpatialPyramidPool,
+    Upsample,
+)
+from jaxcnn.nn.recurrent import LSTM
 
 __all__ = [
     "ELU",
     "GELU",
+    "LSTM",
+    "AdaptiveAvgPool",
+    "AdaptiveMaxPool",
     "AvgPool",
     "BatchNorm",
+    "BlurPool",
     "Concat",
     "Conv",
+    "ConvTranspose",
     "Dense",
+    "DepthwiseConv",
     "Dropout",
     "Flatten",
     "GlobalAvgPool",
+    "GlobalMaxPool",
+    "GroupNorm",
     "HardSigmoid",
     "HardSwish",
+    "Identity",
+    "Inception",
     "Lambda",
     "Layer",
+    "LayerNorm",
+    "LayerScale",
     "LeakyReLU",
+    "LocalResponseNorm",
     "MaxPool",
     "ReLU",
     "ReLU6",
     "Residual",
+    "SeparableConv",
     "Sequential",
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "SpatialPyramidPool",
+    "SqueezeExcite",
+    "StochasticDepth",
     "Tanh",
+    "Upsample",
     "map_layers",
 ]

@@ -22,6 +22,16 @@ class _Fused(BuiltIn):
         return x.activate(self.name), state
 
 
+@dataclasses.dataclass(frozen=True)
+class Identity(BuiltIn):
+    """The input, unchanged: a stand-in for a layer that is left out."""
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        return x, state
+
+
 class ReLU(_Fused):
     """`max(x, 0)`."""
 

@@ -38,3 +38,13 @@ class Dropout(BuiltIn):
         kept = jax.random.bernoulli(key, keep, self.mask_shape(value.shape))
         scaled = (value / jnp.where(keep > 0, keep, 1)).astype(jnp.result_type(value, float))
         return Chain(jnp.where(kept, scaled, 0)), state
+
+
+@dataclasses.dataclass(frozen=True)
+class StochasticDepth(Dropout):
+    """`Dropout` of whole examples. At the end of a residual body it skips the block. Huang et al., 2016."""
+
+    rate: float = 0.1
+
+    def mask_shape(self, shape: Shape) -> Shape:
+        return shape[0], *[1] * (len(shape) - 1)

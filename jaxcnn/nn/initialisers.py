@@ -8,9 +8,15 @@ from jax import Array
 from jax.nn.initializers import variance_scaling
 
 from jaxcnn.errors import unknown
+from jaxcnn.ops import filters
 from jaxcnn.window import Shape
 
 Initialiser = Callable[[Array, Shape], Array]
+
+
+def _fixed(name: str) -> Initialiser:
+    return lambda key, shape: jnp.asarray(filters.kernel(name, shape))
+
 
 INITIALISERS: dict[str, Initialiser] = {
     "he_normal": variance_scaling(2.0, "fan_in", "normal"),
@@ -18,7 +24,9 @@ INITIALISERS: dict[str, Initialiser] = {
     "lecun_normal": variance_scaling(1.0, "fan_in", "normal"),
     "lecun_uniform": variance_scaling(1.0, "fan_in", "uniform"),
     "glorot_uniform": variance_scaling(1.0, "fan_avg", "uniform"),
+    "orthogonal": jax.nn.initializers.orthogonal(),
     "zeros": jax.nn.initializers.zeros,
+    **{name: _fixed(name) for name in filters.NAMES},
 }
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcnn import ops
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
 from jaxcnn.nn.layer import BuiltIn, Tree, check_count, require
@@ -50,17 +51,13 @@ class Weighted(BuiltIn):
 
 
 @dataclasses.dataclass(frozen=True)
-class Conv(Weighted):
-    """A convolution to `features` channels, in as many dimensions as its input has; see `ops.conv`."""
-
+class _Sliding(Weighted):
     window: PerAxis
     _: dataclasses.KW_ONLY
     stride: PerAxis = 1
     padding: Padding = "same"
     dilation: PerAxis = 1
     groups: int = 1
-    pad_mode: str = "zeros"
-    flip: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,12 +72,74 @@ class Conv(Weighted):
             )
         return *window, shape[-1] // self.groups, self.features
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conv(_Sliding):
+    """A convolution to `features` channels, in as many dimensions as its input has; see `ops.conv`."""
+
+    pad_mode: str = "zeros"
+    flip: bool = False
+
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
         settings = self.stride, self.padding, self.dilation, self.groups, self.pad_mode, self.flip
         op, value, kernel = prepare(*self.operands(params, x.value()), *settings)
         return self.biased(params, Chain(value, (op, kernel))), state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvTranspose(_Sliding):
+    """A transposed convolution to `features` channels; see `ops.conv_transpose`."""
+
+    output_padding: PerAxis = 0
+
+    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+        # Drawn as a convolution's kernel, so that the initialiser sees which side is the input.
+        params, state = super().create(key, x)
+        *window, inputs, _ = params["kernel"].shape
+        kernel = params["kernel"].reshape(*window, inputs, self.groups, -1).swapaxes(-1, -3)
+        return params | {"kernel": kernel.reshape(*window, -1, x.shape[-1])}, state
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        names = "stride", "padding", "output_padding", "dilation", "groups"
+        y = ops.conv_transpose(*self.operands(params, x.value()), **{n: getattr(self, n) for n in names})
+        return self.biased(params, Chain(y)), state
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwiseConv(BuiltIn):
+    """A `Conv` with a group per input channel, which gives each channel `multiplier` filters of its own."""
+
+    window: PerAxis
+    _: dataclasses.KW_ONLY
+    multiplier: int = 1
+    stride: PerAxis = 1
+    padding: Padding = "same"
+    dilation: PerAxis = 1
+    pad_mode: str = "zeros"
+    use_bias: bool = True
+    kernel_init: str | Initialiser = "he_uniform"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("multiplier", self.multiplier)
+        initialiser(self.kernel_init)
+
+    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+        return self._conv(x.shape[-1]).create(key, x)
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        channels = require(params, "kernel")[0].shape[-1] // self.multiplier
+        return self._conv(channels).extend(params, state, x, train, key)
+
+    def _conv(self, channels: int) -> Conv:
+        settings = dict(vars(self))
+        return Conv(channels * settings.pop("multiplier"), groups=channels, **settings)
 
 
 @dataclasses.dataclass(frozen=True)

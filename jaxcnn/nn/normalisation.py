@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcnn import ops
 from jaxcnn.errors import ShapeError
-from jaxcnn.nn.layer import BuiltIn, Tree, check_range, require
+from jaxcnn.nn.layer import BuiltIn, Tree, check_count, check_range, require
 from jaxcnn.ops.fusion import Chain
 
 
@@ -34,13 +35,7 @@ class BatchNorm(BuiltIn):
         check_range("eps", self.eps, 0, math.inf)
 
     def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
-        def filled(value: float) -> Array:
-            return jnp.full(x.shape[-1], value, jnp.float32)
-
-        return {"scale": filled(self.scale_init), "bias": filled(0)}, {
-            "mean": filled(0),
-            "variance": filled(1),
-        }
+        return _filled(x, scale=self.scale_init, bias=0), _filled(x, mean=0, variance=1)
 
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
@@ -62,3 +57,70 @@ class BatchNorm(BuiltIn):
 
         unbiased = batch_variance * (count / (count - 1))
         return y, {"mean": blend(mean, batch_mean), "variance": blend(variance, unbiased)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _PerExample(BuiltIn):
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        check_range("eps", self.eps, 0, math.inf)
+
+    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+        return _filled(x, scale=1, bias=0), {}
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupNorm(_PerExample):
+    """Normalise each example's `groups` runs of channels; see `ops.group_norm`."""
+
+    groups: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("groups", self.groups)
+
+    def compute(self, params: Tree, x: Array) -> Array:
+        return ops.group_norm(x, *require(params, "scale", "bias"), groups=self.groups, eps=self.eps)
+
+
+class LayerNorm(_PerExample):
+    """Normalise the channels of each cell; see `ops.layer_norm`."""
+
+    def compute(self, params: Tree, x: Array) -> Array:
+        return ops.layer_norm(x, *require(params, "scale", "bias"), eps=self.eps)
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalResponseNorm(BuiltIn):
+    """Damp each channel by the energy of its neighbours; see `ops.local_response_norm`."""
+
+    size: int = 5
+    _: dataclasses.KW_ONLY
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+    def compute(self, params: Tree, x: Array) -> Array:
+        return ops.local_response_norm(x, **vars(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerScale(BuiltIn):
+    """A learnt `scale` for each channel. Starting small, it starts a residual block near the identity."""
+
+    scale_init: float = 1e-6
+
+    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+        return _filled(x, scale=self.scale_init), {}
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        (scale,) = require(params, "scale")
+        zeros = jnp.zeros_like(scale)
+        return x.normalise(zeros, zeros + 1, scale, zeros, eps=0), state
+
+
+def _filled(x: jax.ShapeDtypeStruct, **values: float) -> Tree:
+    return {name: jnp.full(x.shape[-1], value, jnp.float32) for name, value in values.items()}

@@ -64,7 +64,7 @@ def prepare(
 ) -> tuple["Convolution", Array, Array]:
     """Reduce the arguments of `conv` to a zero-padded cross-correlation and its two operands."""
     x, kernel = _operands(x, kernel, groups)
-    _check_channels(x.shape, kernel.shape[-2] * groups)
+    check_channels(x.shape, kernel.shape[-2] * groups)
     window = Window.over(x.shape[1:-1], kernel.shape[:-2], stride, padding, dilation).checked()
     if pad_mode not in PAD_MODES:
         raise unknown("pad_mode", pad_mode, PAD_MODES)
@@ -96,7 +96,7 @@ def conv_transpose(
     [1.0, 1.0, 2.0, 1.0, 1.0]
     """
     x, kernel = _operands(x, kernel, groups)
-    _check_channels(x.shape, kernel.shape[-1])
+    check_channels(x.shape, kernel.shape[-1])
     sizes = x.shape[1:-1]
     strides = per_axis("stride", stride, len(sizes))
     extras = per_axis("output_padding", output_padding, len(sizes), least=0)
@@ -124,6 +124,11 @@ def floating(*arrays: ArrayLike) -> list[Array]:
     return [jnp.asarray(array, dtype) for array in arrays]
 
 
+def precise(x: Array) -> Array:
+    """The array in float32 or better, as sums need."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def _operands(x: ArrayLike, kernel: ArrayLike, groups: int) -> list[Array]:
     x, kernel = floating(x, kernel)
     spatial_shape(x.shape)
@@ -138,7 +143,8 @@ def _operands(x: ArrayLike, kernel: ArrayLike, groups: int) -> list[Array]:
     return [x, kernel]
 
 
-def _check_channels(shape: Shape, needed: int) -> None:
+def check_channels(shape: Shape, needed: int) -> None:
+    """Refuse a shape whose last axis is not of the needed size."""
     if shape[-1] != needed:
         hint = " It looks channels-first: use jnp.moveaxis(x, 1, -1)." if shape[1] == needed else ""
         raise ShapeError(

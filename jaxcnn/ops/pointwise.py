@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn import kernels
 from jaxcnn.errors import JaxcnnError, ShapeError
-from jaxcnn.ops.convolution import floating
+from jaxcnn.ops.convolution import floating, precise
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.pooling import window_max
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
@@ -74,14 +74,20 @@ def per_channel(x: Array | jax.ShapeDtypeStruct, **vectors: ArrayLike) -> list[A
     return [jnp.asarray(vector, jnp.promote_types(x.dtype, jnp.float32)) for vector in vectors.values()]
 
 
+def centred(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """`x` less its mean over the axes, and that mean, in float32 or better."""
+    x = precise(x)
+    rough = lax.stop_gradient(x.mean(axes, keepdims=True))
+    error = (x - rough).mean(axes, keepdims=True)  # what rounding cost the first sum
+    return x - rough - error, rough + error
+
+
 @dataclasses.dataclass(frozen=True)
 class Moments(Op):
     def define(self, *args: Array) -> Arrays:
-        x = args[0].astype(jnp.promote_types(args[0].dtype, jnp.float32))
-        axes = tuple(range(x.ndim - 1))
-        rough = lax.stop_gradient(x.mean(axes, keepdims=True))
-        error = (x - rough).mean(axes, keepdims=True)  # what rounding cost the first sum
-        return (rough + error).ravel(), jnp.square(x - rough - error).mean(axes)
+        axes = tuple(range(args[0].ndim - 1))
+        deviation, mean = centred(args[0], axes)
+        return mean.ravel(), jnp.square(deviation).mean(axes)
 
     def kernel(self, *args: Array) -> Arrays:
         return kernels.moments(args[0])

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import INPUT, Convolution, floating
+from jaxcnn.ops.convolution import INPUT, Convolution, floating, precise
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
 from jaxcnn.window import Padding, PerAxis, Shape, Window, spatial_shape
@@ -156,7 +156,7 @@ class WindowMean(Op):
     window: Window
 
     def define(self, *args: Array) -> Arrays:
-        x = args[0].astype(jnp.promote_types(args[0].dtype, jnp.float32))
+        x = precise(args[0])
         return [(_reduce(x, 0, lax.add, self.window) / math.prod(self.window.size)).astype(args[0].dtype)]
 
     def kernel(self, *args: Array) -> Arrays:

@@ -1,0 +1,144 @@
+"""Well-known arrangements of layers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+from jax import Array, lax
+
+from jaxcnn.nn.activations import ReLU, Sigmoid
+from jaxcnn.nn.combinators import Combinator, Concat, Sequential
+from jaxcnn.nn.initialisers import Initialiser
+from jaxcnn.nn.layer import BuiltIn, Layer, Tree, check_count
+from jaxcnn.nn.linear import Conv, Dense, DepthwiseConv
+from jaxcnn.nn.normalisation import BatchNorm
+from jaxcnn.nn.pooling import GlobalAvgPool, MaxPool
+from jaxcnn.ops.fusion import Chain
+from jaxcnn.window import Padding, PerAxis, per_axis
+
+
+class _Recipe(Combinator):
+    """Settings that stand for a `Sequential` or a `Concat`. Replacing a child leaves that plain layer."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.expand()  # the parts check their settings
+
+    def expand(self) -> Combinator:
+        """The layer that these settings describe."""
+        raise NotImplementedError
+
+    @property
+    def children(self) -> Mapping[str, Layer]:
+        return self.expand().children
+
+    def with_children(self, children: Mapping[str, Layer]) -> Any:
+        return self if children == self.children else self.expand().with_children(children)
+
+    def connect(self, x: Chain, run: Callable[[str, Chain], Chain]) -> Chain:
+        return self.expand().connect(x, run)
+
+
+@dataclasses.dataclass(frozen=True)
+class SeparableConv(_Recipe):
+    """A `DepthwiseConv` named `depthwise`, then a 1×1 `Conv` named `pointwise`, which has the bias."""
+
+    features: int
+    window: PerAxis
+    _: dataclasses.KW_ONLY
+    multiplier: int = 1
+    stride: PerAxis = 1
+    padding: Padding = "same"
+    dilation: PerAxis = 1
+    pad_mode: str = "zeros"
+    use_bias: bool = True
+    kernel_init: str | Initialiser = "he_uniform"
+
+    def expand(self) -> Combinator:
+        # No activation follows the first half, so it keeps the variance as it is.
+        settings = vars(self) | {"use_bias": False, "kernel_init": "lecun_uniform"}
+        pointwise = Conv(settings.pop("features"), 1, use_bias=self.use_bias, kernel_init=self.kernel_init)
+        return Sequential(depthwise=DepthwiseConv(**settings), pointwise=pointwise)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inception(_Recipe):
+    """Four branches, joined along the channels. Szegedy et al., "Going Deeper with Convolutions", 2015.
+
+    Args:
+        single: the features of a 1×1 convolution.
+        small: the features of a 1×1 convolution and of the one, with the first of `windows`, that follows it.
+        large: likewise, with the second of `windows`.
+        pooled: the features of a 1×1 convolution after a 3×3 max pool.
+        windows: torchvision's GoogLeNet has `(3, 3)`.
+        norm: follows every convolution; with None, the convolutions have a bias.
+        activation: follows every norm.
+    """
+
+    single: int
+    small: tuple[int, int]
+    large: tuple[int, int]
+    pooled: int
+    _: dataclasses.KW_ONLY
+    windows: tuple[int, int] = (3, 5)
+    norm: Layer | None = dataclasses.field(default_factory=BatchNorm)
+    activation: Layer = dataclasses.field(default_factory=ReLU)
+
+    def expand(self) -> Combinator:
+        def unit(features: int, window: int = 1) -> list[Layer]:
+            norm = [] if self.norm is None else [self.norm]
+            return [Conv(features, window, use_bias=not norm), *norm, self.activation]
+
+        small, large, windows = (per_axis(n, getattr(self, n), 2) for n in ("small", "large", "windows"))
+        return Concat(
+            single=Sequential(*unit(self.single)),
+            small=Sequential(*unit(small[0]), *unit(small[1], windows[0])),
+            large=Sequential(*unit(large[0]), *unit(large[1], windows[1])),
+            pooled=Sequential(MaxPool(3, stride=1, padding=1), *unit(self.pooled)),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class SqueezeExcite(BuiltIn):
+    """Scale each channel by `gate(expand(activation(reduce(mean of each channel))))`.
+
+    `reduce` is a `Dense` layer to `hidden` features, by default a quarter of the channels, and `expand` is
+    one back. Hu et al., "Squeeze-and-Excitation Networks", 2018.
+    """
+
+    hidden: int | None = None
+    _: dataclasses.KW_ONLY
+    activation: Layer = dataclasses.field(default_factory=ReLU)
+    gate: Layer = dataclasses.field(default_factory=Sigmoid)
+
+    def __post_init__(self) -> None:
+        self._weigher(1)  # the parts check their settings
+
+    @property
+    def children(self) -> Mapping[str, Layer]:
+        return {"activation": self.activation, "gate": self.gate}
+
+    def with_children(self, children: Mapping[str, Layer]) -> Self:
+        return dataclasses.replace(self, activation=children["activation"], gate=children["gate"])
+
+    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+        return self._weigher(x.shape[-1]).create(key, x)
+
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        value = x.value()
+        weights, state = self._weigher(value.shape[-1]).apply(params, state, value, train=train, key=key)
+        return Chain(value * lax.expand_dims(weights, range(1, value.ndim - 1))), state
+
+    def _weigher(self, channels: int) -> Sequential:
+        hidden = max(channels // 4, 1) if self.hidden is None else self.hidden
+        check_count("hidden", hidden)
+        return Sequential(
+            squeeze=GlobalAvgPool(),
+            reduce=Dense(hidden),
+            activation=self.activation,
+            expand=Dense(channels),
+            gate=self.gate,
+        )

@@ -1,0 +1,59 @@
+"""Norms that treat each example alone. They work in float32 or better and return their input's dtype."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcnn.errors import ShapeError
+from jaxcnn.ops.convolution import floating, precise
+from jaxcnn.ops.pointwise import centred, per_channel
+from jaxcnn.window import per_axis
+
+
+def group_norm(x: ArrayLike, scale: ArrayLike, bias: ArrayLike, *, groups: int, eps: float = 1e-5) -> Array:
+    """Standardise each of `groups` runs of channels over all its cells, then scale and shift each channel.
+
+    With a group per channel this is instance norm. Wu and He, "Group Normalization", 2018.
+    """
+    (x,) = floating(x)
+    vectors = per_channel(x, scale=scale, bias=bias)
+    if x.ndim < 2 or x.shape[-1] % per_axis("groups", groups, 1)[0]:
+        raise ShapeError(f"got shape {x.shape} but needs a batch with a multiple of {groups=} channels.")
+    grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    return _affine(x, _standardised(grouped, (*range(1, x.ndim - 1), x.ndim), eps), vectors)
+
+
+def layer_norm(x: ArrayLike, scale: ArrayLike, bias: ArrayLike, *, eps: float = 1e-5) -> Array:
+    """Standardise the channels of each cell, then scale and shift each channel.
+
+    Ba et al., "Layer Normalization", 2016.
+
+    >>> layer_norm(jnp.array([[9999.0, 10001.0]]), jnp.ones(2), jnp.zeros(2), eps=0).round(5).tolist()
+    [[-1.0, 1.0]]
+    """
+    (x,) = floating(x)
+    return _affine(x, _standardised(x, (x.ndim - 1,), eps), per_channel(x, scale=scale, bias=bias))
+
+
+def local_response_norm(
+    x: ArrayLike, size: int = 5, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Array:
+    """`x / (k + alpha / size * sum(x ** 2)) ** beta`, summing over the `size` nearest channels.
+
+    The settings mean what PyTorch's do. Krizhevsky et al., "ImageNet Classification with Deep Convolutional
+    Neural Networks", 2012.
+    """
+    (x,), (size,) = floating(x), per_axis("size", size, 1)
+    squares = jnp.pad(jnp.square(precise(x)), [*[(0, 0)] * (x.ndim - 1), (size // 2, (size - 1) // 2)])
+    energy = sum(squares[..., start : start + x.shape[-1]] for start in range(size))
+    return (x * (k + alpha / size * energy) ** -beta).astype(x.dtype)
+
+
+def _standardised(x: Array, axes: tuple[int, ...], eps: float) -> Array:
+    deviation, _ = centred(x, axes)
+    return deviation * lax.rsqrt(jnp.square(deviation).mean(axes, keepdims=True) + eps)
+
+
+def _affine(x: Array, standardised: Array, vectors: list[Array]) -> Array:
+    scale, bias = (lax.expand_dims(vector, range(x.ndim - 1)) for vector in vectors)
+    return (standardised.reshape(x.shape) * scale + bias).astype(x.dtype)
