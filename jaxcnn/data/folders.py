@@ -1,0 +1,1 @@
+"""Image files and their labels: a folder per class, or a table of labels."""

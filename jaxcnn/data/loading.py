@@ -1,0 +1,105 @@
+"""`load`: from a name or a path to a data set."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxcnn.data import folders, formats, named
+from jaxcnn.data.dataset import MEMORY_LIMIT, Dataset, Source, assemble, pick
+from jaxcnn.data.images import SUFFIXES, visible_entries
+from jaxcnn.data.preprocessing import Preprocessing
+from jaxcnn.data.splits import Split
+from jaxcnn.errors import JaxcnnError, unknown
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    validation: float = 0.1,
+    seed: int = 0,
+    size: int | tuple[int, int] | None = None,
+    preprocessing: Preprocessing | None = None,
+    classes: Sequence[str] | None = None,
+    label_column: str | None = None,
+    regression: bool | None = None,
+    skip_bad: bool = False,
+    memory_limit: int = MEMORY_LIMIT,
+) -> Dataset:
+    """A data set by name, or from a folder per class, a CSV of labels, a `.npz`, or IDX or CIFAR files.
+
+    Args:
+        source: "fashion_mnist_sample", "mnist", "fashion_mnist", "cifar10", "cifar100", or a path.
+        validation: the fraction of the training data to hold out, if the source has no validation split.
+        seed: decides which examples are held out.
+        size: the side, or `(height, width)`, to bring images to. Photos default to 224.
+        preprocessing: a pretrained or saved model's own. By default it is measured on the training split.
+        classes: a saved model's own. Labels map to them by name.
+        label_column: the CSV's column of labels, if its header leaves that open.
+        regression: whether a CSV's labels are values. By default they are if any has a fraction.
+        skip_bad: leave out and count unreadable images, and those that a CSV and its folder disagree on.
+        memory_limit: image files that decode to more bytes than this are streamed.
+
+    >>> load("fashion_mnist_sample").train
+    ArraySplit(uint8 (5400, 28, 28, 1))
+    """
+    if size is not None and preprocessing is not None:
+        raise JaxcnnError("pass size or preprocessing, not both: the preprocessing has a size of its own.")
+    return assemble(
+        _read(source, label_column, regression, skip_bad),
+        validation=validation,
+        seed=seed,
+        size=size,
+        preprocessing=preprocessing,
+        classes=classes,
+        memory_limit=memory_limit,
+    )
+
+
+def load_held_out(
+    source: str | os.PathLike[str],
+    preprocessing: Preprocessing,
+    classes: Sequence[str] | None,
+    *,
+    label_column: str | None = None,
+    skip_bad: bool = False,
+) -> Split:
+    """What to score a trained model on: a source's test split, else its validation split, else all of it."""
+    found = _read(source, label_column, classes is None, skip_bad)
+    return pick(found, ("test", "validation", "train"), preprocessing, classes)
+
+
+def _read(
+    source: str | os.PathLike[str], label_column: str | None, regression: bool | None, skip_bad: bool
+) -> Source:
+    if isinstance(source, str) and source in named.NAMES:
+        return named.read_named(source)
+    path = Path(source).expanduser().absolute()
+    if not path.exists():
+        raise JaxcnnError(
+            f"there is no file or folder {str(path)!r}, and {unknown('data set', str(source), named.NAMES)}"
+        )
+    while path.is_dir() and (inner := _only_folder(path)):
+        path = inner
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return formats.read_npz(path)
+    if path.is_dir() and (files := formats.find_idx(path)):
+        return formats.read_idx(files)
+    if formats.find_cifar(path) if path.is_dir() else path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
+        return formats.read_cifar(path)
+    found = folders.read_images(path, label_column, regression, skip_bad)
+    if found.skipped:
+        logging.getLogger("jaxcnn").warning(
+            "Skipped %d files. First: %s", len(found.skipped), found.skipped[0]
+        )
+    return found
+
+
+def _only_folder(folder: Path) -> Path | None:
+    """The folder that unpacking an archive wrapped around the data, if `folder` holds nothing else."""
+    entries = visible_entries(folder)
+    if len(entries) != 1 or not entries[0].is_dir() or entries[0].name.lower() in formats.SPLIT_NAMES:
+        return None
+    inner = Path(entries[0])
+    holds_images = any(entry.name.lower().endswith(SUFFIXES) for entry in visible_entries(inner))
+    return None if holds_images and not folders.find_tables(inner) else inner

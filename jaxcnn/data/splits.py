@@ -1,0 +1,147 @@
+"""Examples with their targets, in memory or in files, and the batches that they give."""
+
+import abc
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcnn.data.preprocessing import Preprocessing
+from jaxcnn.errors import JaxcnnError
+
+Shard = tuple[int, int]  # (this host's index, the number of hosts)
+_PREFETCH_BYTES = 32 * 2**20
+
+
+class Split(abc.ABC):
+    """Inputs, prepared but not normalised, and their targets: int32 labels or float32 values.
+
+    `batch_size` is always that of the global batch. Host `i` of `shard=(i, n)` gets the i-th of n equal runs
+    of each batch, and reads no other example.
+    """
+
+    targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def steps(self, batch_size: int) -> int:
+        """The training steps in an epoch. Examples that fill no batch sit out, others in each epoch."""
+        return max(1, len(self) // batch_size)
+
+    def order(self, batch_size: int, *, seed: int, epoch: int, shard: Shard = (0, 1)) -> np.ndarray:
+        """The indices of an epoch's training batches, `(steps, batch)`. A split below one batch repeats."""
+        # Unlike default_rng, RandomState gives the same numbers in every NumPy release.
+        shuffled = np.random.RandomState([seed % 2**32, epoch]).permutation(len(self)).astype(np.int32)
+        share = _share(batch_size, shard)
+        return np.resize(shuffled, (self.steps(batch_size), batch_size))[:, share]
+
+    def evaluation_order(self, batch_size: int, *, shard: Shard = (0, 1)) -> tuple[np.ndarray, np.ndarray]:
+        """Indices that cover the split in order, `(steps, batch)`, and a mask that is False on padding."""
+        share = _share(batch_size, shard)
+        padded = np.arange(len(self) + -len(self) % batch_size, dtype=np.int32)
+        indices = padded.reshape(-1, batch_size)[:, share]
+        return np.minimum(indices, len(self) - 1), indices < len(self)
+
+    def batches(
+        self, batch_size: int, *, seed: int, epoch: int, start: int = 0, shard: Shard = (0, 1)
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The `(inputs, targets)` of `order`, from step `start` on."""
+        return self.gather(self.order(batch_size, seed=seed, epoch=epoch, shard=shard)[start:])
+
+    def evaluation_batches(
+        self, batch_size: int, *, shard: Shard = (0, 1)
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The `(inputs, targets, mask)` of `evaluation_order`: each example is unmasked exactly once."""
+        indices, masks = self.evaluation_order(batch_size, shard=shard)
+        return ((*batch, mask) for batch, mask in zip(self.gather(indices), masks, strict=True))
+
+    @abc.abstractmethod
+    def gather(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """`(inputs, targets)` for each row of `indices`."""
+
+    def fingerprint(self) -> str:
+        """A short text that changes when the examples, their order or their targets do."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.targets))
+        for piece in self._contents():
+            digest.update(piece)
+        return f"{len(self)} examples, {digest.hexdigest()[:16]}"
+
+    @abc.abstractmethod
+    def _contents(self) -> Iterator[Any]: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ArraySplit(Split):
+    """A split held in memory."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"ArraySplit({self.inputs.dtype} {self.inputs.shape})"
+
+    def gather(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((self.inputs[row], self.targets[row]) for row in indices)
+
+    def _contents(self) -> Iterator[Any]:
+        yield np.ascontiguousarray(self.inputs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FileSplit(Split):
+    """A split whose image files are decoded as batches are needed. See `Preprocessing.read` for `draft`."""
+
+    paths: Sequence[str]
+    targets: np.ndarray
+    preprocessing: Preprocessing
+    draft: bool = False
+
+    def __repr__(self) -> str:
+        return f"FileSplit({len(self)} files)"
+
+    def gather(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        ahead = min(512, max(2 * indices.shape[1], _PREFETCH_BYTES // np.prod(self.preprocessing.shape)))
+        examples = in_parallel(self._read, indices.ravel(), int(ahead))
+        for row in indices:
+            yield np.stack([next(examples) for _ in row]), self.targets[row]
+
+    def in_memory(self) -> ArraySplit:
+        """The same split, decoded once."""
+        inputs = np.empty((len(self), *self.preprocessing.shape), self.preprocessing.dtype)
+        for index, example in enumerate(in_parallel(self._read, range(len(self)))):
+            inputs[index] = example
+        return ArraySplit(inputs, self.targets)
+
+    def _read(self, index: int) -> np.ndarray:
+        return self.preprocessing.read(self.paths[index], draft=self.draft)
+
+    def _contents(self) -> Iterator[Any]:
+        # Sizes and a piece of each file: cheap, and unlike dates they survive a copy to another machine.
+        for path in self.paths:
+            with open(path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                file.seek(max(0, size // 2 - 2048))
+                yield b"%d %b" % (size, file.read(4096))
+
+
+def in_parallel(function: Callable[[Any], Any], items: Any, ahead: int = 64) -> Iterator[Any]:
+    """`map` on Grain's threads, in order, `ahead` items in advance. Pillow decodes without the GIL."""
+    import grain
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    options = grain.ReadOptions(num_threads=min(cores, 16, ahead), prefetch_buffer_size=ahead)
+    results = grain.MapDataset.source(items).map(function).to_iter_dataset(options, allow_nones=True)
+    with contextlib.closing(iter(results)) as iterator:
+        yield from iterator
+
+
+def _share(batch_size: int, shard: Shard) -> slice:
+    index, count = shard
+    if batch_size < 1 or batch_size % count:
+        raise JaxcnnError(f"batch_size must be a positive multiple of the {count} host(s), got {batch_size}.")
+    return slice(index * batch_size // count, (index + 1) * batch_size // count)
