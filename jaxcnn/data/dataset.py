@@ -26,7 +26,7 @@ class Dataset:
     Attributes:
         validation: empty only if `validation=0` was asked for.
         classes: the name of each label, or None for regression.
-        skipped: why each file that `skip_bad` left out was left out.
+        skipped: a line for each image left out: for want of a label, or by `skip_bad`.
     """
 
     train: Split

@@ -1,1 +1,152 @@
-"""Image files and their labels: a folder per class, or a table of labels."""
+"""Image files and their labels: a folder per class, or tables of labels."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxcnn.data import tables
+from jaxcnn.data.dataset import Source
+from jaxcnn.data.formats import split_in
+from jaxcnn.data.images import SUFFIXES, read_image, visible_entries, walk_images
+from jaxcnn.data.labels import some
+from jaxcnn.data.splits import in_parallel
+from jaxcnn.errors import JaxcnnError
+
+Labelled = dict[str, tuple[str, str]]  # each file's split and label
+
+
+def read_images(path: Path, label_column: str | None, regression: bool | None, skip_bad: bool) -> Source:
+    """The labelled images of a folder, or of the folder that a table of labels lies in."""
+    root = path if path.is_dir() else path.parent
+    if path != root and path.suffix.lower() not in tables.SUFFIXES:
+        raise JaxcnnError(f"{str(path)!r} is no folder, .csv, .npz or CIFAR archive. Pass the data's folder.")
+    files = list(walk_images(root))
+    if not files:
+        raise JaxcnnError(f"{str(root)!r} holds no images, IDX files or CIFAR binary files.")
+    listed = [path] if path != root else [t for f in (root, *_split_folders(root)) for t in find_tables(f)]
+    found = tables.read_tables(listed, root, files)
+    if path != root and not found:
+        raise JaxcnnError(
+            f"no row of {str(path)!r} has both the name of an image under {str(root)!r} and a label."
+        )
+    labelled, unplaced = _by_folder(root, files)
+    if (
+        path == root
+        and not label_column
+        and len({label for _, label in labelled.values()}) > 1
+        and not unplaced
+    ):
+        # The folders could be classes, or mere storage for the table's images.
+        if other := [table.path for table in found if not table.repeats_folders()]:
+            raise JaxcnnError(
+                f"both {str(other[0])!r} and the folders beside it could be the labels. "
+                "Pass that file's path to use it, or move it away to use the folders."
+            )
+        found = []
+    problems: list[str] = []
+    if found:
+        labelled, problems = _by_table(found, label_column)
+    else:
+        _check_layout(root, labelled, unplaced)
+    if problems and not skip_bad:
+        raise JaxcnnError(f"{len(problems)} bad row(s): {some(problems)}. Correct them, or set skip_bad.")
+    problems += [f"{file!r} has no label" for file in files if file not in labelled]
+    if skip_bad:
+        paths = list(labelled)
+        for file, fault in zip(paths, in_parallel(_fault, paths), strict=True):
+            if fault:
+                problems.append(fault)
+                del labelled[file]
+    if not labelled:
+        raise JaxcnnError(f"nothing under {str(root)!r} is usable: {some(problems)}.")
+    if problems:
+        logging.getLogger("jaxcnn").warning("Left out %d: %s", len(problems), some(problems))
+    paths = [file for file in files if file in labelled]  # the order of a table's rows changes nothing
+    splits, texts = zip(*(labelled[file] for file in paths), strict=True)
+    labels = tables.interpret(texts, regression) if found or regression else np.array(texts)
+    masks = {split: np.array(splits) == split for split in dict.fromkeys(splits)}
+    parts = {split: (np.array(paths, object)[mask], labels[mask]) for split, mask in masks.items()}
+    return Source(parts, skipped=tuple(problems))
+
+
+def find_tables(folder: Path) -> list[Path]:
+    """The files in a folder that may be tables of labels. A competition's sample submission is none."""
+    names = (entry.name for entry in visible_entries(folder) if entry.is_file())
+    return [
+        folder / n for n in names if n.lower().endswith(tables.SUFFIXES) and "submission" not in n.lower()
+    ]
+
+
+def holds_images(folder: Path) -> bool:
+    """Whether an image lies in the folder itself."""
+    return any(entry.name.lower().endswith(SUFFIXES) for entry in visible_entries(folder))
+
+
+def _split_folders(root: Path) -> dict[Path, str]:
+    """The folders that are splits. A lone "train" among other folders is a class: the vehicle."""
+    folders = [Path(entry) for entry in visible_entries(root) if entry.is_dir()]
+    splits = {folder: split for folder in folders if (split := split_in(folder.name))}
+    nested = [folder for folder in splits if not holds_images(folder)]
+    is_split = (
+        nested or (len(splits) == len(folders)) or {"train", "test"} <= {f.name.lower() for f in folders}
+    )
+    return splits if is_split else {}
+
+
+def _by_folder(root: Path, files: Sequence[str]) -> tuple[Labelled, list[str]]:
+    """Each file's class folder, and the files that lie in none but should."""
+    splits = {folder.name: split for folder, split in _split_folders(root).items()}
+    labelled, unplaced = {}, []
+    for file in files:
+        folders = file[len(str(root)) :].strip(os.sep).split(os.sep)[:-1]
+        split = (splits.get(folders.pop(0)) if folders else None) if splits else "train"
+        if split and folders:
+            labelled[file] = split, unicodedata.normalize("NFC", folders[0])
+        elif split != "test":  # competitions publish their test images without labels
+            unplaced.append(file)
+    return labelled, unplaced
+
+
+def _check_layout(root: Path, labelled: Labelled, unplaced: Sequence[str]) -> None:
+    classes = {label.lower() for _, label in labelled.values()}
+    if not labelled or classes == {"images"}:
+        raise JaxcnnError(
+            f"the images under {str(root)!r} have no labels. Sort them into a folder per class, "
+            "or add a CSV with a column of their file names and a column of labels."
+        )
+    if "images" in classes and classes & {"masks", "labels", "annotations"}:
+        raise JaxcnnError(f"{str(root)!r} holds images and masks, not classes. Pass them to from_arrays.")
+    if len(unplaced) > len(labelled):
+        raise JaxcnnError(
+            f"most images lie in no class folder: {some(unplaced)}. Sort them, or move them away."
+        )
+
+
+def _by_table(found: Sequence[tables.Table], column: str | None) -> tuple[Labelled, list[str]]:
+    labelled: Labelled = {}
+    problems = []
+    for table in found:
+        for where, name, file, label, stated in table.entries(column):
+            if file is None or label is None:
+                problems.append(f"{where}: {name} has no {'label' if file else 'image'}")
+                continue
+            if stated and not split_in(stated):
+                raise JaxcnnError(f"{where}: the split {stated!r} must be train, validation or test.")
+            entry = split_in(stated) or table.split or table.index.split_of(file) or "train", label
+            if labelled.setdefault(file, entry) != entry:
+                raise JaxcnnError(
+                    f"{where}: {name!r} is listed as both {labelled[file]} and {entry}. Keep one."
+                )
+    return labelled, problems
+
+
+def _fault(path: str) -> str:
+    try:
+        read_image(path, at_least=1)
+    except JaxcnnError as error:
+        return str(error)
+    return ""

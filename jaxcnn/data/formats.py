@@ -18,7 +18,7 @@ from jaxcnn.data.images import visible_entries
 from jaxcnn.data.labels import some
 from jaxcnn.errors import JaxcnnError
 
-SPLIT_NAMES = {
+_SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -30,6 +30,16 @@ _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _CIFAR_FILE = re.compile(
     r"(data_batch_\d|test_batch|train|test)\.bin|batches\.meta\.txt|fine_label_names\.txt"
 )
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"t10k|[a-z]+", name.lower())
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a name such as `Valid`, `x_test` or `train2017` speaks of, if there is one."""
+    splits = {_SPLIT_NAMES[word] for word in _words(name) if word in _SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
 
 
 @contextlib.contextmanager
@@ -45,8 +55,7 @@ def _paired(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.
     """Inputs and labels by split, from names such as `x`, `y_test` or `train-images`."""
     found: dict[str, tuple[list[str], list[str]]] = {}
     for name in arrays:
-        words = re.split(r"[-_. ]", name.lower())
-        split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
+        words, split = _words(name), split_in(name) or "train"
         is_label = not _LABEL_NAMES.isdisjoint(words)
         if (is_label or not _INPUT_NAMES.isdisjoint(words)) and "names" not in words:
             found.setdefault(split, ([], []))[is_label].append(name)

@@ -1,13 +1,12 @@
 """`load`: from a name or a path to a data set."""
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxcnn.data import folders, formats, named
 from jaxcnn.data.dataset import MEMORY_LIMIT, Dataset, Source, assemble, pick
-from jaxcnn.data.images import SUFFIXES, visible_entries
+from jaxcnn.data.images import visible_entries
 from jaxcnn.data.preprocessing import Preprocessing
 from jaxcnn.data.splits import Split
 from jaxcnn.errors import JaxcnnError, unknown
@@ -37,7 +36,7 @@ def load(
         classes: a saved model's own. Labels map to them by name.
         label_column: the CSV's column of labels, if its header leaves that open.
         regression: whether a CSV's labels are values. By default they are if any has a fraction.
-        skip_bad: leave out and count unreadable images, and those that a CSV and its folder disagree on.
+        skip_bad: leave out and count unreadable images, and a CSV's rows that lack an image or a label.
         memory_limit: image files that decode to more bytes than this are streamed.
 
     >>> load("fashion_mnist_sample").train
@@ -87,19 +86,17 @@ def _read(
         return formats.read_idx(files)
     if formats.find_cifar(path) if path.is_dir() else path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
         return formats.read_cifar(path)
-    found = folders.read_images(path, label_column, regression, skip_bad)
-    if found.skipped:
-        logging.getLogger("jaxcnn").warning(
-            "Skipped %d files. First: %s", len(found.skipped), found.skipped[0]
-        )
-    return found
+    return folders.read_images(path, label_column, regression, skip_bad)
 
 
 def _only_folder(folder: Path) -> Path | None:
     """The folder that unpacking an archive wrapped around the data, if `folder` holds nothing else."""
     entries = visible_entries(folder)
-    if len(entries) != 1 or not entries[0].is_dir() or entries[0].name.lower() in formats.SPLIT_NAMES:
+    if len(entries) != 1 or not entries[0].is_dir():
         return None
     inner = Path(entries[0])
-    holds_images = any(entry.name.lower().endswith(SUFFIXES) for entry in visible_entries(inner))
-    return None if holds_images and not folders.find_tables(inner) else inner
+    is_class = folders.holds_images(inner) and not folders.find_tables(inner)
+    is_split = formats.split_in(inner.name) and not any(
+        formats.split_in(e.name) for e in visible_entries(inner)
+    )
+    return None if is_class or is_split else inner
