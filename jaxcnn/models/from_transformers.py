@@ -1,0 +1,78 @@
+"""The ResNet of the transformers library."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxcnn.data import Preprocessing
+from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.models.resnet import resnet
+from jaxcnn.models.source import Renames, Source, class_names, next_stage
+
+_RENAMES: Renames = (
+    (r"^resnet\.", ""),
+    (r"^embedder\.embedder", "stem"),
+    (r"^encoder\.stages\.(\d+)\.", next_stage),
+    (r"layers\.", "block"),
+    (r"\.convolution\.", ".conv."),
+    (r"\.normalization\.", ".norm."),
+    (r"layer\.(\d+)\.(conv|norm)", lambda match: f"{match[2]}{int(match[1]) + 1}"),
+    (r"^classifier\.1", "head"),
+)
+_FIXED = {"hidden_act": "relu", "downsample_in_first_stage": False, "downsample_in_bottleneck": False}
+_PILLOW_FILTERS = "nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"
+
+
+def check(config: Mapping[str, Any]) -> None:
+    """Refuse a model that ours would not equal."""
+    if config["model_type"] != "resnet":
+        raise unknown("transformers architecture", config["model_type"], ["resnet"])
+    for key, value in _FIXED.items():
+        if config.get(key, value) != value:
+            raise JaxcnnError(f"this ResNet has {key}={config[key]!r}, which jaxcnn's does not. Use another.")
+
+
+def describe(config: Mapping[str, Any], processor: Mapping[str, Any]) -> Source:
+    """What `config.json` and `preprocessor_config.json` say, with the library's defaults for the rest."""
+    labels = config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}
+    unnamed = all(name == f"LABEL_{index}" for index, name in labels.items())
+    bottleneck = config.get("layer_type", "bottleneck") == "bottleneck"
+    model = resnet(
+        len(labels),
+        depths=config.get("depths", (3, 4, 6, 3)),
+        widths=[
+            size // (4 if bottleneck else 1) for size in config.get("hidden_sizes", (256, 512, 1024, 2048))
+        ],
+        bottleneck=bottleneck,
+        stem_width=config.get("embedding_size", 64),
+    )
+    classes = class_names(len(labels), None if unnamed else labels)
+    headless = config.get("architectures") == ["ResNetModel"]
+    regression = len(labels) == 1 or config.get("problem_type") in (
+        "regression",
+        "multi_label_classification",
+    )
+    preprocessing = _preprocessing(processor, config.get("num_channels", 3))
+    return Source(
+        model[:-1] if headless else model,
+        _RENAMES,
+        None if headless or regression else classes,
+        preprocessing,
+    )
+
+
+def _preprocessing(processor: Mapping[str, Any], channels: int) -> Preprocessing:
+    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type") or "ConvNext"
+    if not kind.startswith("ConvNext"):
+        raise JaxcnnError(f"this ResNet's images go through a {kind}, and jaxcnn follows only ConvNext's.")
+    size = processor.get("size", 384)
+    size = size["shortest_edge"] if isinstance(size, Mapping) else size
+    cropped, normalised = size < 384, processor.get("do_normalize", True)
+    return Preprocessing(
+        (size, size, channels),
+        mean=processor.get("image_mean", (0.5,)) if normalised else (0.0,),
+        std=processor.get("image_std", (0.5,)) if normalised else (1.0,),
+        white=1 / processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1.0,
+        crop_pct=(processor.get("crop_pct") or 0.875) if cropped else 1.0,
+        crop_mode="center" if cropped else "squash",
+        interpolation=_PILLOW_FILTERS[processor.get("resample", 3)],
+    )
