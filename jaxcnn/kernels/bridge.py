@@ -1,0 +1,114 @@
+"""From a Python function to a call in an XLA program: compile it, cache it, register it and launch it."""
+
+import functools
+import hashlib
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from llvmlite import ir
+from numba.core import event
+
+from jaxcnn.kernels import ffi, workers
+from jaxcnn.kernels.host import CORES, TARGET
+from jaxcnn.kernels.memory import WORD, layout, signature
+from jaxcnn.window import Shape
+
+KERNELS: list[Callable[..., None]] = []
+ABSENT = np.zeros(1, np.float32)  # stands in for an operand that the plan tells a kernel not to read
+
+_loading = threading.Lock()
+_machine_code: list[Any] = []  # XLA holds its addresses for the life of the process
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Declare `function(task, memo, scratch, plan, *operands, *results)`, which does one task of a call.
+
+    Tasks run in any order on any thread, and write separate parts of the results. `scratch` is the
+    thread's own. `memo[0]` starts at -1, and lets a task tell the thread's next what it left in `scratch`.
+    """
+    KERNELS.append(function)
+    return function
+
+
+def launch(
+    function: Callable[..., None],
+    plan: Any,
+    operands: Sequence[ArrayLike],
+    results: Sequence[Shape],
+    *,
+    tasks: int,
+    scratch: int = 0,
+) -> Sequence[Array]:
+    """Trace a call that runs `tasks` tasks, with `scratch` floats for each thread."""
+    record = np.array(((tasks, scratch), plan), [("header", workers.HEADER), ("plan", layout(type(plan)))])
+    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in results]
+    call = jax.ffi.ffi_call(_name(function), types, vmap_method="expand_dims")
+    return call(np.frombuffer(record.tobytes(), np.int32), *operands)
+
+
+def load() -> None:
+    """Compile the kernels, or read them from numba's cache, and make them known to XLA."""
+    if numba.config.DISABLE_JIT:
+        raise NotImplementedError("NUMBA_DISABLE_JIT is set")
+    ffi.check(ffi.header())
+    with _loading, event.install_listener("numba:run_pass", _Notice()):
+        if _machine_code:
+            return
+        module = ir.Module()
+        handle, helper = compiled(workers.handle).address, compiled(workers.help_out).address
+        for function in KERNELS:
+            # numba cannot cache code that holds an address, so a stub made here binds each kernel's.
+            stub = ir.Function(module, ir.FunctionType(WORD, [WORD]), _name(function))
+            builder = ir.IRBuilder(stub.append_basic_block())
+            target = builder.inttoptr(WORD(handle), ir.FunctionType(WORD, [WORD] * 4).as_pointer())
+            bound = map(WORD, (compiled(function).address, helper, CORES))
+            builder.ret(builder.call(target, [*stub.args, *bound]))
+        machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
+        for name in map(_name, KERNELS):
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(engine.get_function_address(name)), "cpu")
+        _machine_code.append(engine)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Any:
+    """A function's machine code, as a numba `CFunc`."""
+    # numba notices changes to the function's own file only, so the cache entry's name carries the rest.
+    function.__qualname__ = _name(function)
+    try:
+        return numba.cfunc(signature(function), error_model="numpy", cache=True)(function)
+    except (RuntimeError, OSError):  # no folder can be written
+        return numba.cfunc(signature(function), error_model="numpy")(function)
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return f"jaxcnn_{function.__name__}_{TARGET}_{_source_digest()}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
+
+
+class _Notice(event.Listener):
+    """Explains the wait when numba starts to compile."""
+
+    given = False
+
+    def on_start(self, event: Any) -> None:
+        if not self.given:
+            print("jaxcnn: compiling the CPU kernels, which takes about 20 s, once.", file=sys.stderr)
+        self.given = True
+
+    def on_end(self, event: Any) -> None:
+        pass

@@ -1,0 +1,24 @@
+"""Every kernel, as a function of JAX arrays."""
+
+from jaxcnn.kernels.bridge import load
+from jaxcnn.kernels.convolve import conv, conv_input_grad
+from jaxcnn.kernels.epilogue import Epilogue
+from jaxcnn.kernels.kernel_grad import conv_kernel_grad
+from jaxcnn.kernels.normalise import MomentsGrad, activation_grad, normalise_grad, pointwise
+from jaxcnn.kernels.pool import max_pool, max_pool_grad
+from jaxcnn.kernels.reduce import moments
+
+__all__ = [
+    "Epilogue",
+    "MomentsGrad",
+    "activation_grad",
+    "conv",
+    "conv_input_grad",
+    "conv_kernel_grad",
+    "load",
+    "max_pool",
+    "max_pool_grad",
+    "moments",
+    "normalise_grad",
+    "pointwise",
+]

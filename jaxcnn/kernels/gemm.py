@@ -1,0 +1,64 @@
+"""The matrix product that every convolution comes down to.
+
+Its right operand is packed in panels: a few vectors' worth of columns, row after row, then the next few.
+"""
+
+import numpy as np
+
+from jaxcnn.kernels.host import LANES, TILE_ROWS
+from jaxcnn.kernels.memory import Floats, Ints, inline, routine
+from jaxcnn.kernels.vector import multiply_panel
+
+PANEL = len(TILE_ROWS) * LANES  # columns
+SPARE_ROWS = max(TILE_ROWS)  # that tables and results need after their last, for a tile that overshoots
+DEPTH_BLOCK = 4096 // PANEL  # rows of a panel that stay in the L1 cache while all the tiles use them
+
+
+def table(offsets: np.ndarray) -> np.ndarray:
+    """Offsets, as `multiply` reads them."""
+    return np.pad(offsets.ravel().astype(np.int32), (0, SPARE_ROWS))
+
+
+@inline
+def packed(column: int, panel_size: int) -> int:
+    """Where a column starts among panels that lie `panel_size` apart."""
+    return column // PANEL * panel_size + column % PANEL
+
+
+@routine
+def multiply(
+    a: Floats,
+    rows: Ints,
+    row_count: int,
+    taps: Ints,
+    depth: int,
+    b: Floats,
+    panel_size: int,
+    b_pitch: int,
+    c: Floats,
+    c_pitch: int,
+    columns: int,
+    accumulate: bool,
+    depthwise: bool,
+) -> None:
+    """`c[i, j] (+)= sum(a[rows[i] + taps[k]] * b[k, j])`, for `columns` columns; see `multiply_panel`."""
+    blocks = max((depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK, 1)
+    for block in range(blocks):
+        k, end = depth * block // blocks, depth * (block + 1) // blocks
+        for j in range(0, columns, PANEL):
+            vectors = (min(columns - j, PANEL) + LANES - 1) // LANES
+            panel = b + (packed(j, panel_size) + k * b_pitch)
+            multiply_panel(
+                a + j * depthwise,
+                rows,
+                row_count,
+                taps + k,
+                end - k,
+                panel,
+                b_pitch,
+                c + j,
+                c_pitch,
+                vectors,
+                accumulate + block,
+                depthwise,
+            )

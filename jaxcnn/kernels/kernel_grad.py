@@ -1,0 +1,201 @@
+"""The gradient of a convolution by its kernel.
+
+It is the product of `convolve` with the two tables swapped: taps are the rows, and the sum runs over the
+positions. How that sum is split depends on shapes alone, so the bits do not depend on the number of cores.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxcnn.kernels import winograd
+from jaxcnn.kernels.boxes import Boxes, LastBox, View, gather, positions_in
+from jaxcnn.kernels.bridge import kernel, launch
+from jaxcnn.kernels.convolve import forward_taps, reaches, tap_cells
+from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, multiply, packed, table
+from jaxcnn.kernels.host import CACHE, LANES, Scratch, ceil_div, even_piece, spread
+from jaxcnn.kernels.memory import Floats, Ints, routine
+from jaxcnn.kernels.reduce import sum_rows
+from jaxcnn.kernels.vector import load, store
+from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, points_to_kernel, tile_to_points
+from jaxcnn.window import Window
+
+MOST_TASKS = 64
+
+
+class Plan(NamedTuple):
+    source: View
+    target: View
+    sizes: LastBox
+    boxes: int
+    parts: int  # of the sum over boxes
+    taps: int
+    inputs: int  # per group
+    outputs: int
+    rows: int  # inputs per task
+    columns: int  # outputs per task
+    row_blocks: int
+    column_blocks: int
+    depthwise: bool
+    use_winograd: bool
+    # Scratch memory: the packed cotangents come first.
+    panel_size: int
+    copy: int
+    pitch: int
+    sums: int
+    patches: Points
+    tiles: int
+    point_sums: Points
+
+
+@routine
+def add_by_winograd(
+    plan: Plan,
+    scratch: Floats,
+    corners: Ints,
+    tiles: int,
+    rows: Ints,
+    depths: Ints,
+    inputs: int,
+    columns: int,
+    accumulate: bool,
+) -> None:
+    """Add a box's share to the sums at the 36 points."""
+    patches, sums = plan.patches, plan.point_sums
+    line, pitch = plan.source.width.cells * plan.pitch, min(PANEL, plan.columns)
+    winograd.transform_patches(
+        scratch + plan.copy, corners, tiles, line, plan.pitch, inputs, scratch, patches
+    )
+    across, line = plan.target.width.cells // TILE, plan.target.width.cells * plan.columns
+    step = plan.panel_size // POINTS
+    for tile in range(tiles):
+        corner = scratch + (plan.tiles + TILE * (tile // across * line + tile % across * plan.columns))
+        for j in range(0, columns, LANES):
+            points = scratch + (packed(j, plan.panel_size) + tile * pitch)
+            tile_to_points(corner + j, line, plan.columns, points, SIDE * step, step)
+    for point in range(POINTS):
+        a, b = scratch + (patches.start + point * patches.point_step), scratch + point * step
+        c = scratch + (sums.start + point * sums.point_step)
+        multiply(
+            a,
+            rows,
+            inputs,
+            depths,
+            tiles,
+            b,
+            plan.panel_size,
+            pitch,
+            c,
+            sums.tile_step,
+            columns,
+            accumulate,
+            0,
+        )
+
+
+@kernel
+def correlate(
+    task: int,
+    memo: Ints,
+    scratch: Floats,
+    plan: Plan,
+    corners: Ints,
+    rows: Ints,
+    depths: Ints,
+    x: Floats,
+    y: Floats,
+    result: Floats,
+) -> None:
+    """One block of inputs by one block of outputs, summed over one part of the boxes."""
+    block, part = task // plan.parts, task % plan.parts
+    column = block % plan.column_blocks * plan.columns
+    row = block // plan.column_blocks % plan.row_blocks * plan.rows
+    group = block // plan.column_blocks // plan.row_blocks
+    inputs, columns = min(plan.rows, plan.inputs - row), min(plan.columns, plan.outputs - column)
+    first_input, count = (column, columns) if plan.depthwise else (group * plan.inputs + row, inputs)
+    first_output, channels = group * plan.outputs + column, plan.target.channels
+    copy, sums, pitch = scratch + plan.copy, scratch + plan.sums, min(PANEL, plan.columns)
+
+    first_box = plan.boxes * part // plan.parts
+    for box in range(first_box, plan.boxes * (part + 1) // plan.parts):
+        positions, accumulate = positions_in(box, plan.sizes), box - first_box
+        gather(x + first_input, plan.source, box, count, copy, plan.pitch, PANEL)
+        if plan.use_winograd:
+            gather(y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns, PANEL)
+            add_by_winograd(plan, scratch, corners, positions, rows, depths, inputs, columns, accumulate)
+        else:
+            gather(y + first_output, plan.target, box, columns, scratch, pitch, plan.panel_size)
+            multiply(
+                copy, rows, inputs * plan.taps, corners, positions, scratch, plan.panel_size, pitch,
+                sums, plan.columns, columns, accumulate, plan.depthwise,
+            )  # fmt: skip
+
+    for c in range(inputs):
+        cell = sums + c * plan.taps * plan.columns
+        if plan.use_winograd:
+            points, step = (
+                scratch + (plan.point_sums.start + c * plan.point_sums.tile_step),
+                plan.point_sums.point_step,
+            )
+            for j in range(0, columns, LANES):
+                points_to_kernel(points + j, SIDE * step, step, sums + j, 3 * plan.columns, plan.columns)
+            cell = sums
+        for tap in range(plan.taps):
+            target = result + (((part * plan.taps + tap) * plan.inputs + row + c) * channels + first_output)
+            for j in range(0, columns, LANES):
+                store(target + j, load(cell + (tap * plan.columns + j)), columns - j)
+
+
+def conv_kernel_grad(x: Array, y: Array, window: Window, groups: int) -> Array:
+    """The cotangent of a convolution's kernel, from its input and the cotangent of its output."""
+    inputs, channels, taps = x.shape[-1] // groups, y.shape[-1], math.prod(window.size)
+    depthwise = 1 < groups == channels == x.shape[-1]
+    groups = 1 if depthwise else groups
+    outputs = channels // groups
+    use_winograd = not depthwise and winograd.pays(window, inputs, outputs, len(x))
+    axes = forward_taps(window, len(x))
+    source_reach, target_reach = reaches(axes, use_winograd)
+    grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
+
+    columns = even_piece(outputs, 128, PANEL if outputs > PANEL else LANES)
+    if use_winograd:
+        rows = even_piece(inputs, 128, LANES)
+        positions = max(CACHE // (POINTS * (rows + columns)), 64)
+    else:
+        rows = inputs if inputs <= 32 else even_piece(inputs, min(max(CACHE // (taps * columns), 16), 256), 8)
+        cells = math.prod(axis.stride for axis in axes)
+        positions = min(max(CACHE // 2 // (cells * (columns if depthwise else rows) + columns), 128), 1024)
+    boxes = Boxes.of(grid, positions)
+    blocks = ceil_div(inputs, rows), ceil_div(outputs, columns)
+    # A part is worth a copy of the result only if it sums many positions.
+    worthwhile = math.prod(grid) // (128 if use_winograd else 512)
+    parts = max(min(MOST_TASKS // (groups * math.prod(blocks)), worthwhile, boxes.total), 1)
+    parts = 2 ** int(math.log2(parts))
+
+    source, target = boxes.view(source_reach, x.shape[-1]), boxes.view(target_reach, channels)
+    pitch = spread(columns if depthwise else rows)
+    scratch = Scratch()
+    tiles, panel_pitch = math.prod(boxes.shape), min(PANEL, columns)
+    panel_size = (POINTS if use_winograd else 1) * spread(tiles * panel_pitch)
+    scratch.take(ceil_div(columns, PANEL) * panel_size)
+    copy = scratch.take(math.prod(source.cells) * pitch + LANES)
+    sums = scratch.take(((1 if use_winograd else rows) * taps + SPARE_ROWS) * columns)
+    patches = winograd.place(scratch, tiles * use_winograd, rows)
+    cotangents = scratch.take(use_winograd * math.prod(target.cells) * columns)
+    point_sums = winograd.place(scratch, rows * use_winograd, columns)
+    plan = Plan(
+        source, target, boxes.last(), boxes.total, parts, taps, inputs, outputs, rows, columns, *blocks,
+        depthwise, use_winograd, panel_size, copy, pitch, sums, patches, cotangents, point_sums,
+    )  # fmt: skip
+    tables = (
+        boxes.corners(source) * pitch,
+        np.arange(rows)[:, None] + (0 if use_winograd else tap_cells(axes, source) * pitch),
+        np.arange(tiles * use_winograd) * patches.tile_step,
+    )
+    shape, tasks = (parts, *window.size, inputs, channels), parts * groups * math.prod(blocks)
+    (partial,) = launch(
+        correlate, plan, [*map(table, tables), x, y], [shape], tasks=tasks, scratch=scratch.size
+    )
+    return sum_rows(partial)

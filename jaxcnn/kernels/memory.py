@@ -1,0 +1,164 @@
+"""Raw memory for numba code: typed pointers, structs, atomics and calls by address."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+WORD = ir.IntType(64)
+
+
+class Pointer(types.CPointer):
+    """A pointer that can be indexed, and advanced with `+`."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
+
+
+register_model(Pointer)(models.PointerModel)
+
+if TYPE_CHECKING:
+    Floats = Ints = Words = Any
+else:
+    Floats, Ints, Words = Pointer(types.float32), Pointer(types.int32), Pointer(types.int64)
+
+
+def layout(plan: Any) -> np.dtype:
+    """The struct that holds a named tuple of ints and of other such tuples."""
+    return np.dtype([(name, np.int32 if t in (int, bool) else layout(t)) for name, t in _annotations(plan)])
+
+
+def _annotations(thing: Any) -> Any:
+    return inspect.get_annotations(thing).items()
+
+
+def signature(function: Callable[..., Any]) -> Any:
+    """The numba signature that a function's annotations spell. A named tuple is passed as a struct."""
+
+    def convert(annotation: Any) -> Any:
+        if isinstance(annotation, types.Type):
+            return annotation
+        simple = {int: types.int64, bool: types.int64, None: types.none}
+        return simple[annotation] if annotation in simple else numba.from_dtype(layout(annotation))
+
+    *args, result = (convert(annotation) for _, annotation in _annotations(function))
+    return result(*args)
+
+
+def builtin(name: Any, typed: Any, emit: Callable[..., Any]) -> None:
+    """Give numba code a function or an operator that is lowered by `emit(context, builder, *values)`."""
+
+    def kind(t: Any) -> Any:
+        return types.Integer if isinstance(t, types.Integer | types.Boolean) else t
+
+    def matches(given: Any, wanted: Any) -> bool:
+        return kind(given) == kind(wanted)
+
+    class Typing(AbstractTemplate):
+        key = name
+
+        def generic(self, args: Any, keywords: Any) -> Any:
+            return typed if len(args) == len(typed.args) and all(map(matches, args, typed.args)) else None
+
+    infer_global(name, types.Function(Typing))
+
+    @lower_builtin(name, *typed.args)
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        value = emit(context, builder, *values)
+        return context.get_dummy_value() if typed.return_type == types.none else value
+
+
+def instruction(typed: Any, name: Any = None) -> Callable[[Any], Any]:
+    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function of numba code or an operator."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        builtin(name or emit, typed, lambda _, builder, *values: emit(builder, *values))
+        return emit
+
+    return define
+
+
+def routine(function: Any, inline: bool = False) -> Any:
+    """Let numba code call a Python function. It is compiled once, on first use, for its annotated types."""
+    typed = signature(function)
+
+    @functools.cache
+    def compiled() -> Any:
+        # Without wrappers for Python and C, it compiles in half the time.
+        options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": inline}
+        return numba.njit(typed, error_model="numpy", **options)(function).overloads[typed.args]
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        context.add_linking_libs([compiled().library])
+        callee = context.declare_function(builder.module, compiled().fndesc)
+        return context.call_conv.call_function(builder, callee, typed.return_type, typed.args, values)[1]
+
+    builtin(function, typed, emit)
+    return function
+
+
+inline = functools.partial(routine, inline=True)
+
+for _pointer in (Floats, Ints, Words):
+    instruction(_pointer(_pointer, types.int64), operator.add)(lambda builder, p, n: builder.gep(p, [n]))
+
+
+@intrinsic
+def at(_: Any, address: Any, kind: Any) -> Any:
+    """The memory at an address, as a struct (a NumPy dtype) or as a pointer."""
+    result = kind.dtype if isinstance(kind, types.DType) else kind.instance_type
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(types.int64, kind), emit
+
+
+@intrinsic
+def address_of(_: Any, memory: Any) -> Any:
+    """Where a struct or a pointer's target lies."""
+    return types.int64(memory), lambda context, builder, _, values: builder.ptrtoint(values[0], WORD)
+
+
+@intrinsic
+def local(_: Any, struct: Any) -> Any:
+    """A struct on the stack, filled with zeros."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = cgutils.alloca_once(builder, ir.ArrayType(WORD, -(-struct.dtype.size // 8)), zfill=True)
+        return builder.bitcast(words, context.get_value_type(struct.dtype))
+
+    return struct.dtype(struct), emit
+
+
+@intrinsic
+def call(_: Any, function: Any, args: Any) -> Any:
+    """Call the C function at an address with a tuple of words, and return a word."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = cgutils.unpack_tuple(builder, values[1])
+        pointer = ir.FunctionType(WORD, [WORD] * len(words)).as_pointer()
+        return builder.call(builder.inttoptr(values[0], pointer), words)
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(args))), emit
+
+
+@instruction(types.int64(Words, types.int64))
+def fetch_add(builder: Any, counter: Any, amount: Any) -> Any:
+    """Add atomically, and return the value from before."""
+    return builder.atomic_rmw("add", counter, amount, "acq_rel")
+
+
+def libc(name: str, count: int) -> Any:
+    """A function of the C library that takes `count` words."""
+    return types.ExternalFunction(name, types.int64(*[types.int64] * count))

@@ -1,0 +1,190 @@
+"""Every kernel against a float64 NumPy oracle, over random shapes, between guard zones."""
+
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from jaxcnn.kernels import winograd
+from jaxcnn.window import Window
+
+many = settings(max_examples=10 * settings.default.max_examples)
+channel_counts = st.integers(1, 20) | st.sampled_from([24, 32, 33, 64, 65, 100, 130])
+
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "silu": lambda x: x * scipy.special.expit(x),
+    "gelu": lambda x: x * scipy.special.ndtr(x),
+}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= 2e-5 * np.abs(expected).max()
+
+
+@st.composite
+def windows(draw):
+    rank = draw(st.sampled_from([1, 2, 2, 2, 3]))
+    axes = []
+    for _ in range(rank):
+        size, stride, dilation = (draw(st.integers(1, most)) for most in (7 - rank, 3, 2))
+        padding = draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
+        least = max((size - 1) * dilation + 1 - sum(padding), 1)
+        axes.append(
+            (draw(st.integers(least, least + [600, 30, 5][rank - 1])), size, stride, dilation, padding)
+        )
+    return Window(*zip(*axes, strict=True))
+
+
+def taps(window):
+    """Each tap's index, and the cells of the padded input that it meets."""
+    for tap in itertools.product(*map(range, window.size)):
+        axes = zip(tap, window.dilation, window.stride, window.output, strict=True)
+        yield tap, (slice(None), *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
+
+
+def pad(x, window, fill=0.0):
+    return np.pad(x.astype(np.float64), [(0, 0), *window.padding, (0, 0)], constant_values=fill)
+
+
+def unpad(x, window):
+    axes = zip(window.padding, window.input, strict=True)
+    return x[(slice(None), *(slice(low, low + n) for (low, _), n in axes))]
+
+
+def check_convolution(between_guards, window, batch, groups, inputs, outputs, mean=0.0):
+    x, w = (
+        normal(batch, *window.input, groups * inputs) + mean,
+        normal(*window.size, inputs, groups * outputs),
+    )
+    dy = normal(batch, *window.output, groups * outputs)
+    padded = pad(x, window)
+    y, dx, dw = np.zeros(dy.shape), np.zeros(padded.shape), np.zeros(w.shape)
+    for (tap, cells), g in itertools.product(taps(window), range(groups)):
+        i, o = slice(g * inputs, (g + 1) * inputs), slice(g * outputs, (g + 1) * outputs)
+        y[..., o] += padded[cells][..., i] @ w[tap][:, o]
+        dx[cells][..., i] += dy[..., o] @ w[tap][:, o].T.astype(np.float64)
+        dw[tap][:, o] = padded[cells][..., i].reshape(-1, inputs).T @ dy[..., o].reshape(-1, outputs)
+    centre, gain, bias = normal(3, groups * outputs)
+    with between_guards() as kernels:
+        assert_close(kernels.conv(x, w, window, groups), y)
+        assert_close(kernels.conv_input_grad(dy, w, window, groups), unpad(dx, window))
+        assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
+        fused = kernels.conv(x, w, window, groups, kernels.Epilogue(centre, gain, bias, dy, "identity"))
+        assert_close(fused, (y - centre) * gain + bias + dy)
+
+
+@many
+@given(windows(), st.integers(1, 3), channel_counts, channel_counts)
+@example(Window.over((3, 3), 1, 1, 0, 1), 2, 600, 700)
+@example(Window.over((40, 40), 1, 2, 0, 1), 9, 128, 256)
+@example(Window.over((28, 28), 5, 1, 2, 1), 40, 1, 6)
+def test_dense_convolution(between_guards, window, batch, inputs, outputs):
+    check_convolution(between_guards, window, batch, 1, inputs, outputs)
+
+
+@many
+@given(windows(), st.integers(1, 3), st.integers(2, 5), st.integers(1, 20), st.integers(1, 20))
+@example(Window.over((5, 5), 3, 1, 1, 1), 1, 4, 1, 2)
+@example(Window.over((5, 5), 3, 1, 1, 1), 1, 4, 2, 1)
+def test_grouped_convolution(between_guards, window, batch, groups, inputs, outputs):
+    check_convolution(between_guards, window, batch, groups, inputs, outputs)
+
+
+@given(windows(), st.integers(1, 3), channel_counts)
+@example(Window.over((9, 9), 3, 2, 1, 1), 2, 300)
+@example(Window.over((30, 30), 7, 1, 3, 1), 3, 24)
+def test_depthwise_convolution(between_guards, window, batch, channels):
+    check_convolution(between_guards, window, batch, channels, 1, 1)
+
+
+@many
+@given(
+    st.tuples(st.integers(3, 40), st.integers(3, 40)),
+    st.tuples(*[st.tuples(st.integers(0, 3), st.integers(0, 3))] * 2),
+    st.integers(1, 4),
+    st.integers(1, 2),
+    channel_counts,
+    channel_counts,
+    st.sampled_from([0.0, 1e4]),
+)
+@example((7, 7), (1, 1), 20, 1, 512, 300, 0.0)
+@example((5, 900), (1, 1), 3, 1, 16, 16, 0.0)
+def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs, mean):
+    with mock.patch.object(winograd, "pays", return_value=True):
+        check_convolution(
+            between_guards, Window.over(size, 3, 1, padding, 1), batch, groups, inputs, outputs, mean
+        )
+
+
+@many
+@given(windows(), st.integers(1, 3), channel_counts)
+def test_max_pool(between_guards, window, batch, channels):
+    x = np.round(normal(batch, *window.input, channels))  # many ties
+    dy = normal(batch, *window.output, channels)
+    padded = pad(x, window, -np.inf)
+    stacked = np.stack([padded[cells] for _, cells in taps(window)])
+    dx = np.zeros(padded.shape)
+    for number, (_, cells) in enumerate(taps(window)):
+        dx[cells] += np.where(stacked.argmax(0) == number, dy, 0)
+    gain, mean, slope, offset = normal(4, channels)
+    with between_guards() as kernels:
+        y, winners = kernels.max_pool(x, window)
+        np.testing.assert_array_equal(y, stacked.max(0))
+        assert_close(kernels.max_pool_grad(dy, winners, window), unpad(dx, window))
+        fused = kernels.max_pool_grad(dy, winners, window, gain, kernels.MomentsGrad(x, mean, slope, offset))
+        assert_close(fused, unpad(dx, window) * gain + (x - mean) * slope + offset)
+        flipped, _ = kernels.max_pool(-x, window, -np.abs(gain))
+        np.testing.assert_array_equal(flipped[np.isfinite(y)], -y[np.isfinite(y)])
+
+
+@many
+@given(st.integers(2, 3000), channel_counts, st.sampled_from([0.0, 1e4]))
+@example(300_000, 3, 1e4)
+def test_moments(between_guards, rows, channels, mean):
+    x = normal(rows, channels) + np.float32(mean)
+    with between_guards() as kernels:
+        actual_mean, actual_variance = kernels.moments(x)
+    np.testing.assert_allclose(actual_mean, x.mean(0, np.float64), rtol=1e-7, atol=2e-6)
+    assert_close(actual_variance, x.var(0, np.float64))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@given(st.integers(20, 2000), channel_counts, st.booleans())
+def test_epilogue_and_its_gradient(between_guards, activation, rows, channels, has_residual):
+    x, dy, residual = 3 * normal(3, rows, channels)
+    mean, gain, bias, slope, offset = normal(5, channels)
+    before = (x.astype(np.float64) - mean) * gain + bias + residual * has_residual
+    function, step = ACTIVATIONS[activation], 1e-6
+    dy[np.isin(np.round(before, 3), [-3, 0, 3, 6])] = 0  # at a kink, rounding picks the side
+    inner = dy * (function(before + step) - function(before - step)) / (2 * step)
+    with between_guards() as kernels:
+        epilogue = kernels.Epilogue(mean, gain, bias, residual if has_residual else None, activation)
+        assert_close(kernels.pointwise(x, epilogue), function(before))
+        actual, total, weighted = kernels.activation_grad(x, dy, epilogue)
+        assert_close(actual, inner)
+        for found, terms in [(total, inner), (weighted, inner * (x - mean))]:
+            assert (np.abs(found - terms.sum(0)) <= 2e-5 * np.linalg.norm(terms, axis=0).max()).all()
+        dx = kernels.normalise_grad(actual, gain, kernels.MomentsGrad(x, mean, slope, offset))
+        assert_close(dx, inner * gain + (x - mean) * slope + offset)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_keep_nan_and_survive_extremes(between_guards, activation):
+    x = np.array([[np.nan], [1e30], [-1e30], [200], [-200]], np.float32)
+    zero = np.zeros(1, np.float32)
+    with between_guards() as kernels:
+        y = kernels.pointwise(x, kernels.Epilogue(zero, zero + 1, zero, None, activation))
+    np.testing.assert_allclose(y, ACTIVATIONS[activation](x), rtol=1e-6, atol=1e-6)
