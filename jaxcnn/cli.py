@@ -1,0 +1,189 @@
+"""The `jaxcnn` command. Each subcommand imports what it needs, which keeps `--help` quick."""
+
+import contextlib
+import itertools
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from jaxcnn.errors import JaxcnnError
+
+if TYPE_CHECKING:
+    from jaxcnn.models import Trained
+    from jaxcnn.training import Evaluation
+
+RUNS = Path("runs")
+MATRIX_CLASSES = 30  # a larger confusion matrix fits no screen
+
+app = typer.Typer(
+    help="Train, evaluate and use convolutional networks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+Model = Annotated[str, Argument(help="A run's folder, a saved model, or a Hugging Face id.")]
+BatchSize = Annotated[int, Option(min=1, help="Images per call.")]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and exit. A user's mistake gives a message and status 1, with no traceback."""
+    try:
+        app(arguments, prog_name="jaxcnn")
+    except (JaxcnnError, OSError) as error:
+        print("error:", "\n".join(map(_printable, str(error).split("\n"))), file=sys.stderr)
+        sys.exit(1)
+
+
+@app.command()
+def train(
+    config: Annotated[Path | None, Argument(help="A TOML file. Without one, a short offline demo.")] = None,
+    out: Annotated[Path | None, Option(help="The run's folder. By default a new one under runs/.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, or the last one.")] = False,
+    overrides: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=3.")
+    ] = None,
+) -> None:
+    """Train a model, and write its run's folder."""
+    from jaxcnn.config import read, train
+
+    name = config.stem if config else "demo"
+    if resume:
+        out = (out or _last_run(config, name)).expanduser()
+        config = config or next(out.glob("config.toml"), None)
+    settings = read(config, overrides or ())
+    folder = out.expanduser() if out else _new_run(name)
+    print(_printable(f"Training on {settings.data.path}, in {folder}"), flush=True)
+    try:
+        train(settings, folder, resume=resume)
+    except (KeyboardInterrupt, SystemExit):
+        if (folder / "config.toml").exists():
+            command = shlex.join(["jaxcnn", "train", "--out", str(folder), "--resume"])
+            print(_printable(f"Stopped. To continue: {command}"), file=sys.stderr)
+        raise
+    finally:
+        if out is None:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # succeeds only if nothing was written
+    print(_printable(f"The model is in {folder / 'model'}"))
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    data: Annotated[str | None, Argument(help="A data set's name or path. By default the run's own.")] = None,
+    batch_size: BatchSize = 64,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Score a model on the test split, or else the validation split, or else all of DATA."""
+    from jaxcnn import config, training
+    from jaxcnn.config.running import load_data
+
+    trained = _open(model)
+    source: Any = data
+    if data is None:
+        folder = Path(model).expanduser().absolute()
+        run = folder.parent if folder.name == "model" else folder
+        if not (run / "config.toml").exists():
+            raise JaxcnnError(f"{model} is not a run with a config. Name the data after it.")
+        source = load_data(config.read(run / "config.toml").data, trained)  # the same examples are held out
+    result = training.evaluate(trained, source, batch_size=batch_size)
+    if as_json:
+        confusion = None if result.confusion is None else result.confusion.tolist()
+        print(json.dumps({**result.scores, "per_class": result.per_class, "confusion": confusion}))
+    else:
+        _show(result)
+
+
+@app.command()
+def predict(
+    model: Model,
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 5,
+    format: Annotated[str, Option(help="text, json or csv.")] = "text",
+    batch_size: BatchSize = 32,
+) -> None:
+    """Print the likeliest classes of images, with their probabilities."""
+    from jaxcnn import models
+
+    models.write_predictions(models.top_classes(_open(model), images, top, batch_size), sys.stdout, format)
+
+
+@app.command()
+def export(model: Model, file: Annotated[Path, Argument(help="The file to write.")]) -> None:
+    """Write a jax.export artifact, which runs without jaxcnn on CPU, CUDA and TPU at any batch size."""
+    _open(model).export(file)
+    print(_printable(f"Wrote {file}"))
+
+
+def _open(name: str) -> "Trained":
+    from jaxcnn import models
+
+    run = Path(name).expanduser()
+    if (run / "run.json").exists() and not (run / "model").exists():
+        raise JaxcnnError(f"the run {name} has not ended. Finish it with: jaxcnn train --out {name} --resume")
+    return models.open_model(name)
+
+
+def _numbered_runs(name: str) -> dict[int, Path]:
+    numbers = {path.name.removeprefix(f"{name}-"): path for path in RUNS.glob("*-*")}
+    return {int(number): path for number, path in numbers.items() if number.isdecimal()}
+
+
+def _new_run(name: str) -> Path:
+    RUNS.mkdir(exist_ok=True)
+    for number in itertools.count(max(_numbered_runs(name), default=0) + 1):
+        with contextlib.suppress(FileExistsError):  # another command took it just now
+            (RUNS / f"{name}-{number}").mkdir()
+            break
+    return RUNS / f"{name}-{number}"
+
+
+def _last_run(config: Path | None, name: str) -> Path:
+    if config and config.with_name("run.json").exists():
+        return config.parent
+    if not (runs := _numbered_runs(name)):
+        raise JaxcnnError(f"there is no {RUNS / name}-N to resume. Name the run's folder with --out.")
+    return runs[max(runs)]
+
+
+def _show(result: "Evaluation") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from jaxcnn.training.reports import describe
+
+    # Wide, so that no number is cut short; and class names are text, never markup.
+    console = Console(width=1000, markup=False, emoji=False, highlight=False)
+    console.print(f"{result.examples} examples  {describe(result.scores)}")
+    if result.confusion is None:
+        return
+
+    def show(headers: list[str], rows: list[list[str]]) -> None:
+        columns = [Column(header, justify="right") for header in headers[1:]]
+        table = Table(headers[0], *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
+        for row in rows:
+            table.add_row(*row)
+        console.print(table)
+
+    seen = {i: row for i, row in enumerate(result.per_class) if row["f1"] is not None}
+    names = {i: f"{i} {_printable(row['class'])}" for i, row in seen.items()}
+    ratios = ["precision", "recall", "f1"]
+    shares = {i: ["-" if row[r] is None else f"{row[r]:.1%}" for r in ratios] for i, row in seen.items()}
+    show(["class", "count", *ratios], [[names[i], str(seen[i]["count"]), *shares[i]] for i in seen])
+    if len(seen) > MATRIX_CLASSES:
+        console.print("The confusion matrix is too large to show; --json gives it.")
+    else:
+        counts = [[names[i], *map(str, result.confusion[i, list(seen)])] for i in seen]
+        show(["true \\ predicted", *map(str, seen)], counts)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,7 @@
+"""TOML and `--set` values in, library calls out."""
+
+from jaxcnn.config.reading import read
+from jaxcnn.config.running import train
+from jaxcnn.config.schema import Config
+
+__all__ = ["Config", "read", "train"]

@@ -1,0 +1,87 @@
+"""Showing a run: the progress bar, a line per epoch, the curves and TensorBoard logs."""
+
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxcnn.errors import JaxcnnError
+
+Row = dict[str, Any]  # one epoch's metrics
+
+
+def progress_bar(verbose: bool) -> Any:
+    """A rich `Progress` that draws only in a terminal or a notebook. Its console takes the lines to keep."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(quiet=not verbose, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        disable=not verbose or not (console.is_terminal or console.is_jupyter),
+    )
+
+
+def show_epoch(
+    bar: Any, title: str, steps: int | None, epoch: Callable[[Callable[[int], None]], Row]
+) -> None:
+    """Run an epoch under the bar, and leave a line with its metrics."""
+    task = bar.add_task(title, total=steps)
+    row = epoch(lambda done: bar.update(task, completed=done))
+    bar.remove_task(task)
+    bar.console.print(f"{title}  {describe(row)}")
+
+
+def describe(metrics: Row) -> str:
+    """Metrics on one line.
+
+    >>> describe({"epoch": 1, "train_loss": 0.51234, "val_accuracy": 0.9, "seconds": 3.21})
+    'train_loss 0.5123  val_accuracy 90.00%  seconds 3.2'
+    """
+    formats = {"accuracy": ".2%", "top5": ".2%", "seconds": ".1f", "loss": "#.4g"}
+    return "  ".join(
+        f"{name} {value:{formats[kind]}}"
+        for name, value in metrics.items()
+        if value is not None and (kind := name.rpartition("_")[2]) in formats
+    )
+
+
+def curves(history: Sequence[Row]) -> bytes:
+    """A PNG of the losses and, for a classifier, the validation accuracy."""
+    from matplotlib.figure import Figure  # without pyplot, which would choose a backend for the process
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    scored = history[-1]["val_accuracy"] is not None
+    figure = Figure(figsize=(4.8 * (1 + scored), 3.6), dpi=130, layout="constrained")
+    panels = figure.subplots(1, 1 + scored, squeeze=False)[0]
+    epochs = [row["epoch"] for row in history]
+    lines = [("train_loss", "training", "C0"), ("val_loss", "validation", "C1"), ("val_accuracy", None, "C1")]
+    for name, label, colour in lines:
+        if history[-1][name] is not None:
+            values = [row[name] for row in history]
+            panels[int(name == "val_accuracy")].plot(epochs, values, ".-", color=colour, label=label)
+    for panel, title in zip(panels, ["Loss", "Validation accuracy"], strict=False):
+        panel.set(title=title, xlabel="epoch")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.3)
+    panels[0].legend(frameon=False)
+    if scored:
+        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    figure.savefig(png := io.BytesIO(), format="png")
+    return png.getvalue()
+
+
+def tensorboard_writer(folder: Path) -> Any:
+    """A writer whose events replace those of earlier processes in `folder`."""
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise JaxcnnError("TensorBoard logs need tensorboardX: pip install 'jaxcnn[tensorboard]'.") from None
+    return SummaryWriter(str(folder), purge_step=0)

@@ -1,0 +1,178 @@
+"""The pure step, against hand-written updates, and under vmap."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import special
+
+from jaxcnn import JaxcnnError, nn
+from jaxcnn.training import Trainer, cross_entropy, make_optimizer, squared_error
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(3, 8, 5)).astype("float32")  # three batches
+Y = RANDOM.integers(3, size=(3, 8)).astype("int32")
+KEY = jax.random.key(0)
+
+
+def network(rate=0.25):
+    body = nn.Sequential(nn.Dense(6, use_bias=False), nn.BatchNorm(), nn.ReLU())
+    return nn.Sequential(body=body, drop=nn.Dropout(rate), head=nn.Dense(3))
+
+
+def batch_at(index):
+    return jnp.asarray(X)[index], jnp.asarray(Y)[index]
+
+
+def train(trainer, key=KEY):
+    return trainer.steps(trainer.init(key, X[0]), batch_at, 3, 3)
+
+
+def start_and_end(trainer):
+    return jax.jit(lambda: (trainer.init(KEY, X[0]), train(trainer)[0]))()
+
+
+def assert_same(actual, expected, atol=0):
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=0, atol=atol), actual, expected)
+
+
+def test_a_step_is_gradient_descent():
+    trainer = Trainer(nn.Dense(3), optax.sgd(0.5))
+    before = jax.jit(trainer.init)(KEY, X[0])
+    after, loss = jax.jit(trainer.step)(before, (X[0], Y[0]))
+    kernel, bias = np.asarray(before.params["kernel"]), np.asarray(before.params["bias"])
+    probabilities = special.softmax(X[0] @ kernel + bias, axis=1)
+    slope = (probabilities - np.eye(3)[Y[0]]) / 8
+    assert loss == pytest.approx(-np.log(probabilities[np.arange(8), Y[0]]).mean())
+    assert_same(after.params, {"kernel": kernel - 0.5 * X[0].T @ slope, "bias": -0.5 * slope.sum(0)}, 1e-6)
+
+
+def test_results_do_not_depend_on_how_steps_fall_into_calls():
+    trainer = Trainer(network(), optax.adam(0.1))
+    steps = jax.jit(lambda state, first, count: trainer.steps(state, lambda i: batch_at(first + i), count, 3))
+    start = jax.jit(trainer.init)(KEY, X[0])
+    whole, losses = steps(start, 0, 3)
+    part, first_losses = steps(start, 0, 1)
+    part, last_losses = steps(part, 1, 2)
+    assert_same(part[2:], whole[2:])
+    assert_same(np.concatenate([first_losses[:1], last_losses[:2]]), losses)
+
+
+def test_each_step_and_seed_has_its_own_randomness():
+    def noise(key, x, y):
+        return x, jax.random.normal(key, (8, 1))
+
+    trainer = Trainer(nn.Dense(1), optax.sgd(0.0), lambda outputs, y: y, prepare=noise)
+    losses = jax.jit(lambda seed: train(trainer, jax.random.key(seed))[1])
+    assert len({*losses(0).tolist(), *losses(1).tolist()}) == 6
+    assert_same(losses(0), losses(0))
+
+
+def test_a_vmapped_member_equals_a_solo_run():
+    def member(seed, rate, dropout, smoothing, strength, decay):
+        trainer = Trainer(
+            network(dropout),
+            make_optimizer("adamw", rate, steps=3, weight_decay=rate, backbone_learning_rate=rate / 2),
+            functools.partial(cross_entropy, smoothing=smoothing),
+            prepare=lambda key, x, y: (x + strength * jax.random.normal(key, x.shape), y),
+            average=decay,
+        )
+        state, losses = train(trainer, jax.random.key(seed))
+        return trainer.weights(state), losses
+
+    settings = [(0, np.inf, 0.0, 0.0, 0.0, 0.0), (7, 0.02, 0.3, 0.1, 0.5, 0.9)]
+    together = jax.jit(jax.vmap(member))(*map(np.array, zip(*settings, strict=True)))
+    assert_same(jax.tree.map(lambda x: x[1], together), jax.jit(lambda: member(*settings[1]))(), 1e-5)
+    assert not np.isfinite(together[1][0, -1])  # the diverged member left its neighbour alone
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(0.1, weight_decay=0.5),
+        make_optimizer("muon", 0.1, steps=3, weight_decay=0.5),
+        optax.lbfgs(),
+    ],
+    ids=["adamw", "muon", "lbfgs"],
+)
+def test_frozen_weights_and_statistics_stay_bit_identical(optimizer):
+    trainer = Trainer(network(), optimizer, freeze="backbone", average=0.9)
+    start, end = start_and_end(trainer)
+    for params, state in [(end.params, end.state), trainer.weights(end)]:
+        assert_same((params["body"], state), (start.params["body"], start.state))
+        assert not np.array_equal(params["head"]["kernel"], start.params["head"]["kernel"])
+
+
+def test_frozen_batch_norm_uses_its_stored_statistics():
+    trainer = Trainer(network(0), optax.sgd(0.1), freeze_statistics=True)
+    start = jax.jit(trainer.init)(KEY, X[0])
+    end, loss = jax.jit(trainer.step)(start, (X[0], Y[0]))
+    logits, _ = jax.jit(trainer.model.apply)(start.params, start.state, X[0])
+    assert loss == pytest.approx(cross_entropy(logits, Y[0]).mean())
+    assert_same(end.state, start.state)
+    assert np.any(end.params["body"]["batch_norm0"]["scale"] != 1)
+
+
+def test_a_frozen_backbone_costs_no_backward_pass_and_no_optimiser_state():
+    def measure(freeze):
+        trainer = Trainer(network(), optax.adam(0.1), freeze=freeze)
+        state = jax.eval_shape(trainer.init, KEY, X[0])
+        products = str(jax.make_jaxpr(trainer.step)(state, (X[0], Y[0]))).count("dot_general")
+        return products, list(state.optimizer[0].mu)
+
+    assert measure(()) == (5, ["body", "head"])
+    assert measure("body") == (3, ["head"])  # two forward, and the head's gradient
+
+
+@pytest.mark.parametrize(
+    ("freeze", "message"),
+    [("bodi", "Did you mean 'body'"), ("body/dens0", "body/dense0"), ("*", "no parameter")],
+)
+def test_a_pattern_that_names_nothing_or_everything_is_refused(freeze, message):
+    with pytest.raises(JaxcnnError, match=message):
+        jax.eval_shape(Trainer(network(), optax.sgd(0.1), freeze=freeze).init, KEY, X[0])
+
+
+def test_weights_and_statistics_are_averaged_alike():
+    trainer = Trainer(network(), optax.sgd(0.5), average=0.15)
+    state, step, seen = jax.jit(trainer.init)(KEY, X[0]), jax.jit(trainer.step), []
+    for batch in zip(X, Y, strict=True):
+        state, _ = step(state, batch)
+        seen.append(jax.device_get((state.params, state.state)))
+    expected = jax.tree.map(lambda a, b, c: 0.15 * (0.1 * a + 0.9 * b) + 0.85 * c, *seen)  # 0.1: warm-up
+    assert_same(trainer.weights(state), expected, 1e-6)
+
+
+def test_bfloat16_computes_narrow_and_keeps_float32():
+    seen = []
+    model = nn.Sequential(network(), nn.Lambda(lambda x: seen.append(x.dtype) or x))
+    narrow, losses = jax.jit(lambda: train(Trainer(model, optax.sgd(0.1), dtype="bfloat16")))()
+    assert seen[-1] == jnp.bfloat16
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((narrow.params, narrow.state))} == {"float32"}
+    assert_same(losses, jax.jit(lambda: train(Trainer(model, optax.sgd(0.1))))()[1], 0.03)
+
+
+def test_label_smoothing_and_soft_targets():
+    logits = X[0, :, :3]
+    targets = (0.9 * np.eye(3)[Y[0]] + 0.1 / 3).astype("float32")
+    expected = -(targets * special.log_softmax(logits, axis=1)).sum(1)
+    assert_same(jax.jit(cross_entropy)(logits, Y[0], 0.1), expected, 1e-6)
+    assert_same(jax.jit(cross_entropy)(logits, targets), expected, 1e-6)
+
+
+def test_a_stray_label_in_your_own_loop_is_not_a_loss_of_zero():
+    assert np.isnan(jax.jit(cross_entropy)(np.zeros((3, 2)), np.array([-1, 1, 2]))).tolist() == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_losses_never_broadcast():
+    assert jax.eval_shape(squared_error, np.zeros((4, 1)), np.zeros(4)).shape == (4, 1)
+    for loss, targets in [(squared_error, np.zeros((4, 1))), (cross_entropy, np.zeros((4, 1), "int32"))]:
+        with pytest.raises(JaxcnnError, match=r"got \(4, 1\)"):
+            jax.eval_shape(loss, np.zeros((4, 4)), targets)
