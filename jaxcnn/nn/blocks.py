@@ -10,10 +10,11 @@ from jax import Array, lax
 from jaxcnn.nn.activations import ReLU, Sigmoid
 from jaxcnn.nn.combinators import Combinator, Concat, Sequential
 from jaxcnn.nn.initialisers import Initialiser
-from jaxcnn.nn.layer import BuiltIn, Layer, Tree, check_count
+from jaxcnn.nn.layer import BuiltIn, Layer, Tree, check_count, require
 from jaxcnn.nn.linear import Conv, Dense, DepthwiseConv
 from jaxcnn.nn.normalisation import BatchNorm
 from jaxcnn.nn.pooling import GlobalAvgPool, MaxPool
+from jaxcnn.ops.convolution import check_channels
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.window import Padding, PerAxis, per_axis
 
@@ -129,6 +130,7 @@ class SqueezeExcite(BuiltIn):
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
         value = x.value()
+        check_channels(value.shape, require(params, "reduce")[0]["kernel"].shape[0])
         weights, state = self._weigher(value.shape[-1]).apply(params, state, value, train=train, key=key)
         return Chain(value * lax.expand_dims(weights, range(1, value.ndim - 1))), state
 

@@ -92,7 +92,7 @@ def type_of(x: Example) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
 
 
-def require(arrays: Tree, *names: str) -> list[Array]:
+def require(arrays: Tree, *names: str) -> list[Any]:
     """The named entries of a layer's parameters or state."""
     if missing := [name for name in names if name not in arrays]:
         raise ShapeError(

@@ -1,6 +1,7 @@
 """Convolutions and dense layers."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -99,6 +100,9 @@ class ConvTranspose(_Sliding):
         params, state = super().create(key, x)
         *window, inputs, _ = params["kernel"].shape
         kernel = params["kernel"].reshape(*window, inputs, self.groups, -1).swapaxes(-1, -3)
+        if isinstance(self.kernel_init, str) and self.kernel_init not in ops.filters.NAMES:
+            # A stride spreads the taps over that many outputs, so each output sums fewer of them.
+            kernel *= math.prod(map(min, window, per_axis("stride", self.stride, len(window)))) ** 0.5
         return params | {"kernel": kernel.reshape(*window, -1, x.shape[-1])}, state
 
     def extend(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import ArrayLike
@@ -69,11 +70,20 @@ def prepare(
     if pad_mode not in PAD_MODES:
         raise unknown("pad_mode", pad_mode, PAD_MODES)
     if pad_mode != "zeros":
-        x = jnp.pad(x, [(0, 0), *window.padding, (0, 0)], mode=pad_mode)
+        x = _padded_with_copies(x, window, pad_mode)
         window = Window.over(window.padded, window.size, stride, "valid", dilation)
     if flip:
         kernel = jnp.flip(kernel, range(kernel.ndim - 2))
     return Convolution(window, groups), x, kernel
+
+
+def _padded_with_copies(x: Array, window: Window, mode: Any) -> Array:
+    # jnp.pad slices every axis, which a batch on an explicit mesh axis does not allow.
+    for axis, (n, (low, high)) in enumerate(zip(window.input, window.padding, strict=True), 1):
+        sources = np.pad(np.arange(n), (low, high), mode)
+        before, after = (jnp.take(x, part, axis, mode="clip") for part in (sources[:low], sources[low + n :]))
+        x = jnp.concatenate([before, x, after], axis)
+    return x
 
 
 def conv_transpose(

@@ -57,6 +57,8 @@ def batch_norm(
     (x,) = floating(x)
     if (mean is None) != (variance is None):
         raise JaxcnnError("give both mean and variance, or neither to use the batch's own.")
+    if mean is None and x.size == 0:  # the moments of nothing would make the weights' gradients NaN
+        mean = variance = jnp.ones(x.shape[-1])
     own_moments = mean is None
     if mean is None or variance is None:
         mean, variance = moments(lax.stop_gradient(x))

@@ -1,0 +1,109 @@
+"""Neighbouring layers run fused. In any order they must equal the reference, applied a step at a time."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcnn
+from jaxcnn import nn, reference
+from tests.ops.oracle import BACKENDS, assert_close, in_float64, normal, quick_jit, with_gradients
+
+(X,) = normal((2, 4, 5, 3))
+CONV, NORM, POOL = nn.Conv(3, 3), nn.BatchNorm(), nn.MaxPool(2, stride=1, padding="same")
+ACTIVATIONS = {
+    nn.ReLU(): lambda x: jnp.where(x > 0, x, 0),
+    nn.ReLU6(): lambda x: jnp.where(x > 0, jnp.minimum(x, 6), 0),
+    nn.SiLU(): lambda x: x / (1 + jnp.exp(-x)),
+    nn.HardSwish(): lambda x: x * jnp.clip(x + 3, 0, 6) / 6,
+    nn.GELU(): lambda x: x * jax.scipy.stats.norm.cdf(x),
+    nn.Identity(): lambda x: x,
+}
+
+
+def step_by_step(layer, params, state, x, train):
+    if not isinstance(layer, nn.Sequential | nn.Residual):
+        return one_step(layer, params, state, x, train)
+    y, shortcut, new_state = x, x, {}
+    for name, child in layer.children.items():
+        arrays = params.get(name, {}), state.get(name, {})
+        if name == "shortcut":
+            shortcut, new_state[name] = step_by_step(child, *arrays, x, train)
+        else:
+            y, new_state[name] = step_by_step(child, *arrays, y, train)
+    return y + shortcut if isinstance(layer, nn.Residual) else y, {k: v for k, v in new_state.items() if v}
+
+
+@jax.jit(static_argnums=(0, 4))
+def one_step(layer, params, state, x, train):
+    match layer:
+        case nn.Conv():
+            y = reference.conv(x, params["kernel"], stride=layer.stride, groups=layer.groups)
+            return y + jnp.broadcast_to(params.get("bias", 0), y.shape), {}
+        case nn.BatchNorm() if train and not layer.frozen:
+            rows = x.reshape(-1, x.shape[-1])
+            batch = {"mean": rows.mean(0), "variance": rows.var(0, ddof=1)}
+            return reference.batch_norm(x, **params), {k: 0.9 * state[k] + 0.1 * batch[k] for k in batch}
+        case nn.BatchNorm():
+            return reference.batch_norm(x, **params, **state), state
+        case nn.MaxPool():
+            return reference.max_pool(x, **vars(layer)), {}
+        case nn.LayerScale():
+            return x * params["scale"][None, None, None], {}
+    return ACTIVATIONS[layer](x), {}
+
+
+def check(model, train, compiled):
+    # Random everywhere, so that biases matter and some scales are negative.
+    shapes, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), X))
+    params, state = jax.tree.unflatten(tree, normal(*[s.shape for s in shapes], seed=4))
+    state = jax.tree.map(np.abs, state)
+
+    def results(apply):
+        def run(params, state, x):
+            y, gradients = with_gradients(lambda params, x: apply(params, state, x)[0])(params, x)
+            # Without a gradient, a convolution joins the fusion too.
+            return y, gradients, apply(params, state, x)
+
+        return compiled(run)
+
+    def joined(y, gradients, plain):  # the gradient of a bias before BatchNorm is zero but for rounding
+        return y, np.concatenate([np.ravel(g) for g in jax.tree.leaves(gradients)]), plain
+
+    expected = in_float64(results(lambda *args: step_by_step(model, *args, train)), params, state, X)
+    for name in BACKENDS:
+        with jaxcnn.backend(name):
+            got = results(lambda *args: model.apply(*args, train=train))(params, state, X)
+        assert_close(joined(*got), joined(*expected), label=f"{name}\n{model}")
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_every_order(train):
+    for order in itertools.permutations([CONV, NORM, nn.ReLU(), POOL, nn.Residual]):
+        layers = []
+        for step in order:
+            layers = [nn.Residual(nn.Sequential(*layers))] if step is nn.Residual else [*layers, step]
+        check(nn.Sequential(*layers), train, compiled=lambda f: f)  # eagerly, the orders share their programs
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+def test_every_activation(activation):
+    block = nn.Residual(nn.Sequential(CONV, NORM))
+    check(nn.Sequential(CONV, activation, block, activation, NORM, activation, POOL), True, quick_jit)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [CONV, NORM, NORM, nn.ReLU6(), nn.SiLU()],
+        [CONV, nn.BatchNorm(frozen=True), nn.ReLU(), nn.MaxPool(3, stride=2, padding=1, ceil_mode=True)],
+        [CONV, NORM, nn.MaxPool(2, dilation=2, padding=1)],
+        [nn.Residual(nn.Sequential(CONV, nn.LayerScale())), nn.LayerScale()],
+        [nn.Residual(nn.Residual(nn.Conv(3, 3, groups=3, use_bias=False))), nn.ReLU()],
+        [nn.Residual(nn.Conv(17, 3, stride=2), nn.Sequential(nn.Conv(17, 1, stride=2), NORM)), nn.ReLU()],
+    ],
+)
+def test_repeated_and_unusual_steps(layers):
+    check(nn.Sequential(*layers), True, quick_jit)
