@@ -1,8 +1,9 @@
 """timm's checkpoints."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
+from jaxcnn import nn
 from jaxcnn.data import Preprocessing
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.registry import create
@@ -107,6 +108,11 @@ def describe(config: Mapping[str, Any], weights: Callable[[], Mapping[str, Any]]
 
     count = settings.get("num_classes", 1000)
     model = create(name, count or 1, **options)
+    if momentum := arguments.get("bn_momentum"):  # PyTorch's is the share of the new batch
+        norm = nn.BatchNorm(decay=1 - momentum)
+        model = cast(
+            nn.Sequential, nn.map_layers(lambda _, old: norm if old == nn.BatchNorm() else old, model)
+        )
     labels = settings.get("label_names") or settings.get("labels")
     descriptions = settings.get("label_descriptions") or {}
     classes = tuple(str(descriptions.get(label, label)) for label in class_names(count, labels))
@@ -123,7 +129,8 @@ def describe(config: Mapping[str, Any], weights: Callable[[], Mapping[str, Any]]
         crop_mode=settings.get("crop_mode") or "center",
         interpolation=settings.get("interpolation") or "bicubic",
     )
-    return Source(model if count else model[:-1], renames, classes or None, preprocessing)
+    # One output is a score: a softmax would turn it into 1 for every image.
+    return Source(model if count else model[:-1], renames, classes if count > 1 else None, preprocessing)
 
 
 def _is_harmless(key: str, value: Any) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -17,6 +18,8 @@ from jaxcnn.models.trained import Trained
 from jaxcnn.nn.layer import check_count
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+# Control characters, marks that reverse the text, and the bytes of a file name that are not UTF-8.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +109,7 @@ def _write_csv(predictions: Iterator[Prediction], stream: TextIO) -> None:
 
 def _printable(text: str) -> str:
     """The text with control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _cell(text: str) -> str:

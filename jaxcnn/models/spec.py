@@ -52,8 +52,8 @@ def layer_from_spec(spec: Any, layers: Iterable[type] = ()) -> nn.Layer:
 
     >>> layer_from_spec({"type": "conv", "features": 32, "window": 3}) == nn.Conv(32, 3)
     True
-    >>> list(layer_from_spec([{"type": "flatten"}, {"type": "dense", "features": 10, "name": "head"}]).children)
-    ['flatten0', 'head']
+    >>> list(layer_from_spec([{"type": "relu"}, {"type": "dense", "features": 2, "name": "head"}]).children)
+    ['relu0', 'head']
     """
     return _build(spec, BUILT_IN | {_CUSTOM + kind(cls): cls for cls in layers})
 

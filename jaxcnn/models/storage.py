@@ -103,7 +103,7 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise JaxcnnError(
-            f"cannot write {path}: {error.strerror}. What was there is unchanged. Mend that, or use another path."
+            f"cannot write {path}: {error.strerror}. Nothing was replaced. Fix that, or use another path."
         ) from error
 
 

@@ -1,0 +1,202 @@
+import copy
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcnn
+from jaxcnn import JaxcnnError, models, nn
+from jaxcnn.data import Preprocessing
+from jaxcnn.models import from_timm
+from tests.models import sources
+
+CASES = sources.recorded()
+
+
+def edited(folder, name="resnet50", tensors=None, **config):
+    case = copy.deepcopy(CASES[name])
+    case["files"]["config.json"].update(config)
+    return sources.write(folder, case, tensors)
+
+
+def tensors_of(name="resnet50", classes=5):
+    shapes = CASES[name]["shapes"].items()
+    return {k: sources.tensor(k, [classes, *s[1:]] if k.startswith("fc.") else s) for k, s in shapes}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logits_equal_the_sources(name, tmp_path, monkeypatch):
+    """One side is even and one odd, so "same" padding at stride 2 would shift the result."""
+    family, options, renames = from_timm.ARCHITECTURES["vgg11"]
+    monkeypatch.setitem(from_timm.ARCHITECTURES, "vgg11", (family, options | sources.SMALL_VGG, renames))
+    trained = jaxcnn.pretrained(sources.write(tmp_path, CASES[name]))
+    x = sources.images(trained.preprocessing.shape[-1])
+    logits, _ = jax.jit(trained.model.apply)(trained.params, trained.state, x)
+    expected = np.array(CASES[name]["logits"])
+    assert np.abs(expected[0] - expected[1]).max() > 0.02 * np.abs(expected).max()  # the input matters
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    assert trained.classes == ("0", "1", "2", "3", "4")
+
+
+def test_pytorchs_momentum_of_a_tenth_is_a_decay_of_nine_tenths(tmp_path):
+    assert jaxcnn.pretrained(edited(tmp_path)).model["stem"]["norm"] == nn.BatchNorm(decay=0.9)
+    arguments = CASES["mobilenetv2_050"]["files"]["config.json"]["model_args"] | {"bn_momentum": 0.01}
+    trained = jaxcnn.pretrained(edited(tmp_path, "mobilenetv2_050", model_args=arguments))
+    assert trained.model["stage2"]["block0"]["norm1"] == nn.BatchNorm(decay=0.99)
+
+
+def test_preprocessing_is_the_sources(tmp_path):
+    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    expected = Preprocessing((224, 224, 3), mean, std, crop_pct=0.95, interpolation="bicubic")
+    assert jaxcnn.pretrained(edited(tmp_path)).preprocessing == expected
+    expected = Preprocessing((32, 32, 3), (0.5,) * 3, (0.5,) * 3, crop_pct=0.875, interpolation="bicubic")
+    assert jaxcnn.pretrained(edited(tmp_path, "transformers_basic")).preprocessing == expected
+
+
+def test_channels_come_from_the_weights_where_an_old_config_is_stale(tmp_path):
+    stale = {"input_size": [3, 64, 64], "first_conv": "conv1"}
+    arguments = {key: sources.TIMM["resnet18"][key] for key in ("layers", "channels")}
+    folder = edited(tmp_path, "resnet18", pretrained_cfg=stale, model_args=arguments)
+    assert jaxcnn.pretrained(folder).preprocessing.shape == (64, 64, 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "classes"),
+    [
+        ({"label_names": list("vwxyz")}, tuple("vwxyz")),
+        ({"label_names": {"4": "z", "0": "v"}}, tuple("v123z")),
+        ({"label_names": list("vwxyz"), "label_descriptions": {"w": "wolf"}}, ("v", "wolf", "x", "y", "z")),
+    ],
+)
+def test_a_fine_tunes_own_labels(config, classes, tmp_path):
+    assert jaxcnn.pretrained(edited(tmp_path, **config)).classes == classes
+
+
+def test_two_classes_with_one_name_stay_two(tmp_path):
+    labels = {"3": "crane", "0": "crane", "1": "x", "2": "y", "4": "z"}
+    jaxcnn.pretrained(edited(tmp_path, "transformers_basic", id2label=labels)).save(tmp_path / "ours")
+    assert jaxcnn.load(tmp_path / "ours").classes == ("crane", "x", "y", "crane", "z")
+
+
+def test_imagenets_names_where_the_source_lists_none(tmp_path):
+    classes = jaxcnn.pretrained(edited(tmp_path, tensors=tensors_of(classes=1000), num_classes=1000)).classes
+    assert len(classes) == 1000
+    assert (classes[0], classes[134], classes[517]) == ("tench, Tinca tinca", "crane", "crane")
+
+
+def test_one_output_is_a_score_and_no_outputs_are_features(tmp_path):
+    assert jaxcnn.pretrained(edited(tmp_path, tensors=tensors_of(classes=1), num_classes=1)).classes is None
+    tensors = {name: tensor for name, tensor in tensors_of().items() if not name.startswith("fc.")}
+    features = jaxcnn.pretrained(edited(tmp_path, tensors=tensors, num_classes=0))
+    assert features.with_head(["a", "b"]).params["head"]["kernel"].shape == (32, 2)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_becomes_float32(dtype, tmp_path):
+    tensors = {name: tensor.astype(dtype) for name, tensor in tensors_of().items()}
+    kernel = jaxcnn.pretrained(edited(tmp_path, tensors=tensors)).params["head"]["kernel"]
+    np.testing.assert_array_equal(np.asarray(kernel), tensors["fc.weight"].T.astype(np.float32), strict=True)
+
+
+def test_weights_of_another_architecture_are_listed(tmp_path):
+    tensors = tensors_of(classes=7)
+    tensors["layer1.0.se.weight"] = tensors.pop("conv1.weight")
+    with pytest.raises(JaxcnnError) as caught:
+        jaxcnn.pretrained(edited(tmp_path, tensors=tensors))
+    assert "missing (1): params/stem/conv/kernel" in str(caught.value)
+    assert "extra (1): layer1.0.se.weight" in str(caught.value)
+    assert "misshapen (2): params/head/bias is (7,), not (5,)" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "message"),
+    [
+        ("resnet50", {"architecture": "vit_base_patch16_224"}, "Choose from: convnext_tiny, .*vgg16"),
+        ("resnet50", {"global_pool": "max"}, "global_pool='max'"),
+        ("resnet50", {"model_args": {"act_layer": "silu"}}, "act_layer='silu'"),
+        ("resnet50", {"label_names": ["a", "b"]}, "2 labels"),
+        ("resnet50", {"pretrained_cfg": 3}, "config.json is damaged"),
+        ("transformers_basic", {"model_type": "vit"}, "Choose from: resnet"),
+        ("transformers_basic", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("transformers_bottleneck", {"downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
+    ],
+)
+def test_a_model_that_would_differ_is_refused(name, config, message, tmp_path):
+    with pytest.raises(JaxcnnError, match=message):
+        jaxcnn.pretrained(edited(tmp_path, name, **config))
+
+
+def test_pickled_weights_are_not_read(tmp_path):
+    (edited(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(JaxcnnError, match=r"no model\.safetensors.*never read"):
+        jaxcnn.pretrained(tmp_path)
+
+
+def test_open_model_takes_each_kind_of_folder(tmp_path, classifier):
+    classifier.save(tmp_path / "run" / "model")
+    assert models.open_model(tmp_path / "run" / "model").model == classifier.model
+    assert models.open_model(tmp_path / "run").model == classifier.model
+    assert len(models.open_model(edited(tmp_path / "timm")).classes) == 5
+    with pytest.raises(JaxcnnError, match="not a saved model"):
+        models.open_model(tmp_path)
+    for source in ("resnet18", str(tmp_path / "absent")):
+        with pytest.raises(JaxcnnError, match="neither a folder nor a hub id"):
+            models.open_model(source)
+
+
+def test_the_hub_then_no_network(tmp_path):
+    folder = edited(tmp_path / "served")
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            if (tmp_path / "unplugged").exists():
+                return b""  # hang up
+            known = self.path.startswith("/me/net/resolve/")
+            content = (folder / self.path.rpartition("/")[2]).read_bytes() if known else b""
+            self.send_response(200 if known else 404)
+            self.send_header(
+                "X-Repo-Commit" if known else "X-Error-Code", "a" * 40 if known else "RepoNotFound"
+            )
+            self.send_header("ETag", f'"{len(content)}"')
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            return content
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    script = """
+import json, pathlib, time, jaxcnn
+time.sleep = lambda seconds: None  # the client's pauses between tries
+def attempt(source):
+    try:
+        return len(jaxcnn.pretrained(source).classes)
+    except jaxcnn.JaxcnnError as error:
+        return str(error)
+online = [attempt("me/net"), attempt("me/typo")]
+pathlib.Path("unplugged").touch()
+print(json.dumps([*online, attempt("me/net"), attempt("me/other")]))
+"""
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
+        try:
+            done = subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, capture_output=True)
+        finally:
+            server.shutdown()
+    assert done.returncode == 0, done.stderr.decode()
+    downloaded, typo, cached, uncached = json.loads(done.stdout)
+    assert downloaded == cached == 5
+    assert "Check the spelling" in typo
+    assert "not in the cache, and the hub cannot be reached" in uncached

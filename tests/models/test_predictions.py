@@ -1,0 +1,91 @@
+import csv
+import dataclasses
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxcnn import JaxcnnError, models
+from jaxcnn.models import Prediction, top_classes, write_predictions
+
+AWKWARD = Prediction("=1+1.png", ((0, '@a, "b"', 0.75), (1, "\x1b[2J\r猫\u202f", 0.25)))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "deep").mkdir()
+    paths = [tmp_path / name for name in ("a.png", "b.JPEG", "deep/c.png")]
+    for seed, path in enumerate(paths):
+        Image.fromarray(np.random.RandomState(seed).randint(0, 256, (9 + seed, 12, 3), np.uint8)).save(path)
+    (tmp_path / "notes.txt").write_text("not an image")
+    return paths
+
+
+def written(predictions, format):
+    stream = io.StringIO()
+    write_predictions(predictions, stream, format)
+    return stream.getvalue()
+
+
+def test_top_classes_over_folders_and_files(classifier, photos, tmp_path):
+    trained = dataclasses.replace(classifier, classes=("crane", "crane", "c"))
+    files = [*photos, photos[0]]
+    predictions = list(top_classes(trained, [tmp_path, str(photos[0])], top=9, batch_size=3))
+    assert [prediction.file for prediction in predictions] == list(map(str, files))
+    for prediction, expected in zip(predictions, classifier.predict(files), strict=True):
+        labels, names, probabilities = zip(*prediction.top, strict=True)
+        assert list(labels) == np.argsort(-expected).tolist()
+        assert names == tuple(trained.classes[label] for label in labels)
+        np.testing.assert_allclose(probabilities, np.sort(expected)[::-1], atol=1e-5)
+    assert len(next(top_classes(trained, photos[0], top=2, batch_size=3)).top) == 2
+
+
+def test_files_are_read_a_batch_at_a_time(classifier, photos):
+    photos[2].write_bytes(b"broken")
+    predictions = top_classes(classifier, photos, batch_size=1)
+    assert [next(predictions).file, next(predictions).file] == [str(photos[0]), str(photos[1])]
+    with pytest.raises(JaxcnnError, match=r"c\.png"):
+        next(predictions)
+
+
+def test_missing_inputs_are_named_before_any_work(classifier, photos, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for name, message in (("typo.png", r"typo\.png does not exist"), ("empty", "empty holds no images")):
+        with pytest.raises(JaxcnnError, match=message):
+            next(top_classes(classifier, [photos[0], tmp_path / name], batch_size=1))
+
+
+def test_regression_gives_outputs(classifier, photos):
+    trained = dataclasses.replace(classifier, classes=None)
+    predictions = list(top_classes(trained, photos))
+    expected = trained.logits(photos)
+    np.testing.assert_array_equal(
+        [row["outputs"] for row in json.loads(written(predictions, "json"))], expected
+    )
+    header, *rows = csv.reader(io.StringIO(written(predictions, "csv")))
+    assert header == ["file", "output0", "output1", "output2"]
+    np.testing.assert_array_equal(np.array(rows)[:, 1:].astype(float), expected)
+    assert f"{expected[0, 0]:.6g}" in written(predictions, "text")
+
+
+def test_a_model_for_every_pixel_is_refused(classifier, trained_from, photos):
+    trained = trained_from(models.create("unet", 3, widths=(2,)), preprocessing=classifier.preprocessing)
+    with pytest.raises(JaxcnnError, match=r"trained\.predict"):
+        next(top_classes(trained, photos))
+
+
+def test_names_stay_text():
+    assert written([AWKWARD], "text") == '=1+1.png\n   75.0%  @a, "b"\n   25.0%  \\x1b[2J\\r猫\u202f\n'
+    assert list(csv.reader(io.StringIO(written([AWKWARD], "CSV")))) == [
+        ["file", "rank", "label", "class", "probability"],
+        ["'=1+1.png", "1", "0", '\'@a, "b"', "0.75"],
+        ["'=1+1.png", "2", "1", "\\x1b[2J\\r猫\u202f", "0.25"],
+    ]
+    first, second = json.loads(written([AWKWARD] * 2, "json"))
+    assert first == second
+    assert first["top"][1] == {"label": 1, "class": AWKWARD.top[1][1], "probability": 0.25}
+    assert json.loads(written([], "json")) == []
+    with pytest.raises(JaxcnnError, match="Did you mean 'json'"):
+        written([], "jsonl")

@@ -1,0 +1,108 @@
+import dataclasses
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from PIL import Image
+
+import jaxcnn
+from jaxcnn import JaxcnnError, models, nn
+
+IMAGES = np.random.RandomState(0).randint(0, 256, (11, 6, 6, 3), np.uint8)
+
+
+def by_hand(trained, images):
+    mean, std = np.reshape([(0.4, 0.5, 0.6), (0.2, 0.3, 0.4)], (2, 1, 1, 1, 3))
+    x = ((images / 255 - mean) / std).astype(np.float32)
+    return np.asarray(jax.jit(trained.model.apply)(trained.params, trained.state, x)[0])
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 4])
+def test_logits_and_probabilities(classifier, batch_size):
+    expected = by_hand(classifier, IMAGES)
+    np.testing.assert_allclose(classifier.logits(IMAGES, batch_size), expected, atol=1e-4)
+    probabilities = scipy.special.softmax(expected, -1)
+    np.testing.assert_allclose(classifier.predict(IMAGES, batch_size), probabilities, atol=1e-5)
+
+
+def test_every_form_of_input(classifier):
+    expected = classifier.logits(IMAGES)
+    for form in (list(IMAGES), iter(IMAGES), jnp.asarray(IMAGES), IMAGES.tolist(), [IMAGES[:9], IMAGES[9:]]):
+        np.testing.assert_allclose(classifier.logits(form, 4), expected, atol=1e-4)
+    np.testing.assert_allclose(classifier.logits(IMAGES[0], 4), expected[:1], atol=1e-4)
+    assert classifier.predict(IMAGES[:0]).shape == classifier.predict([]).shape == (0, 3)
+
+
+def test_a_saved_model_resizes_files_as_it_did_before(classifier, tmp_path):
+    photo = Image.fromarray(np.random.RandomState(0).randint(0, 256, (16, 24, 3), np.uint8))
+    photo.save(tmp_path / "photo.png")
+    expected = by_hand(classifier, np.asarray(photo.resize((12, 8), Image.BILINEAR))[None, 1:7, 3:9])
+    classifier.save(tmp_path)
+    loaded = jaxcnn.load(tmp_path)
+    for form in (tmp_path / "photo.png", [str(tmp_path / "photo.png")], np.asarray(photo)):
+        np.testing.assert_allclose(loaded.logits(form), expected, atol=1e-4)
+
+
+def test_channels_first_is_named(classifier):
+    with pytest.raises(JaxcnnError, match="channels-first"):
+        classifier.predict(IMAGES.transpose(0, 3, 1, 2))
+
+
+def test_one_compilation_serves_every_batch(trained_from):
+    traced = []
+    spy = nn.Lambda(lambda x: traced.append(x.shape[0]) or x)
+    trained = trained_from(spy, weights=({}, {}), classes=None)
+    for _ in range(2):
+        np.testing.assert_array_equal(trained.predict(IMAGES, 5), IMAGES)
+    assert traced == [5]
+
+
+def test_a_models_own_softmax_is_not_applied_twice(classifier):
+    model = nn.Sequential(**classifier.model.children, softmax=nn.Softmax())
+    trained = dataclasses.replace(classifier, model=model)
+    np.testing.assert_allclose(trained.predict(IMAGES), classifier.predict(IMAGES), atol=1e-6)
+    with pytest.raises(JaxcnnError, match="must be a Dense or a Conv"):
+        trained.with_head(2)
+
+
+def test_classes_must_match_the_outputs(classifier):
+    with pytest.raises(JaxcnnError, match="3 outputs but 2 classes"):
+        dataclasses.replace(classifier, classes=["a", "b"]).predict(IMAGES)
+
+
+def test_with_head_replaces_the_head_alone(classifier):
+    new = classifier.with_head(["x", "y", "z"], key=jax.random.key(1))
+    assert (new.classes, new.model, new.preprocessing) == (
+        ("x", "y", "z"),
+        classifier.model,
+        classifier.preprocessing,
+    )
+    assert new.params["conv0"] is classifier.params["conv0"]
+    assert new.state is classifier.state
+    for old in (classifier, classifier.with_head(3, key=jax.random.key(2))):
+        assert not np.allclose(new.params["head"]["kernel"], old.params["head"]["kernel"])
+    assert classifier.with_head(2).predict(IMAGES).shape == (11, 2)
+    regression = classifier.with_head(None, outputs=4)
+    assert (regression.classes, regression.params["head"]["bias"].shape) == (None, (4,))
+
+
+def test_with_head_for_every_pixel(trained_from):
+    trained = trained_from(models.create("unet", 3, widths=(2,))).with_head(["sky", "sea"])
+    assert trained.params["head"]["kernel"].shape == (1, 1, 2, 2)
+
+
+def test_an_export_gives_the_same_logits_without_jaxcnn(classifier, tmp_path):
+    classifier.export(tmp_path / "model.jax")
+    np.save(tmp_path / "images.npy", IMAGES)
+    script = """
+import sys, jax, numpy as np
+sys.modules["jaxcnn"] = None  # importing it would fail
+model, images = jax.export.deserialize(bytearray(open("model.jax", "rb").read())), np.load("images.npy")
+np.save("logits.npy", np.concatenate([model.call(images[:1]), model.call(images[1:])]))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), classifier.logits(IMAGES), atol=1e-4)
