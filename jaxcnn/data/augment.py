@@ -237,7 +237,7 @@ def _take(x: Array, source: Array, axis: int) -> Array:
 def _combine(x: Array, weights: Array, axis: int) -> Array:
     """Each example's own weighted sums along an axis, as one batched matrix product."""
     rows = jnp.moveaxis(x, axis, 1).astype(jnp.float32)
-    return jnp.moveaxis(jnp.einsum("nij,nj...->ni...", weights, rows), 1, axis)
+    return jnp.moveaxis(jnp.einsum("nij,nj...->ni...", weights, rows, precision="highest"), 1, axis)
 
 
 def _box(key: Array, shape: tuple[int, ...], side: Array) -> Array:

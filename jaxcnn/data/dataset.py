@@ -111,12 +111,17 @@ def assemble(
     steps = preprocessing or (infer_from_files if from_files else infer_from_arrays)(inputs["train"], size)
     given = {name: labels.tidy(y, steps.shape) for name, (_, y) in source.parts.items()}
     targets, classes = labels.encode(given, source.names, classes)
+    if from_files and classes and len(classes) < 2:
+        raise JaxcnnError(f"all the training images have the label {classes[0]!r}. Add a second class.")
     if "validation" not in inputs:
         held = labels.hold_out(targets["train"], validation, seed)
         for arrays in (inputs, targets):
             arrays["train"], arrays["validation"] = arrays["train"][~held], arrays["train"][held]
     splits = {name: _split(name, inputs[name], targets[name], steps) for name in inputs}
-    if sum(map(len, splits.values())) * math.prod(steps.shape) <= memory_limit:
+    if (
+        sum(map(len, splits.values())) * math.prod(steps.shape) * np.dtype(steps.dtype).itemsize
+        <= memory_limit
+    ):
         splits = {name: s.in_memory() if isinstance(s, FileSplit) else s for name, s in splits.items()}
     steps = preprocessing or with_statistics(steps, splits["train"])
     return Dataset(splits["train"], splits["validation"], splits.get("test"), classes, steps, source.skipped)
@@ -130,11 +135,11 @@ def pick(
     name = next(name for name in wanted if name in source.parts)
     x, y = source.parts[name]
     y = labels.tidy(y, preprocessing.shape)
-    if classes is None and y.dtype.kind == "U":
-        raise JaxcnnError("the data is labelled with classes, but the model has none. Pass classes=.")
-    targets, _ = labels.encode(
-        {name: y if classes else y.astype(np.float32)}, classes and source.names, classes
-    )
+    if classes is None:
+        if y.dtype.kind == "U" or source.names:
+            raise JaxcnnError("the data is labelled with classes, but the model has none. Pass classes=.")
+        y = y.astype(np.float32)
+    targets, _ = labels.encode({name: y}, source.names, classes)
     return _split("evaluation", x, targets[name], preprocessing)
 
 

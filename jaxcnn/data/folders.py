@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcnn.data import tables
 from jaxcnn.data.dataset import Source
-from jaxcnn.data.formats import split_in
+from jaxcnn.data.formats import SPLIT_NAMES, split_in
 from jaxcnn.data.images import SUFFIXES, read_image, visible_entries, walk_images
 from jaxcnn.data.labels import some
 from jaxcnn.data.splits import in_parallel
@@ -27,20 +27,11 @@ def read_images(path: Path, label_column: str | None, regression: bool | None, s
     files = list(walk_images(root))
     if not files:
         raise JaxcnnError(f"{str(root)!r} holds no images, IDX files or CIFAR binary files.")
-    listed = [path] if path != root else [t for f in (root, *_split_folders(root)) for t in find_tables(f)]
-    found = tables.read_tables(listed, root, files)
-    if path != root and not found:
-        raise JaxcnnError(
-            f"no row of {str(path)!r} has both the name of an image under {str(root)!r} and a label."
-        )
+    found = _read_tables(path, root, files)
     labelled, unplaced = _by_folder(root, files)
-    if (
-        path == root
-        and not label_column
-        and len({label for _, label in labelled.values()}) > 1
-        and not unplaced
-    ):
-        # The folders could be classes, or mere storage for the table's images.
+    has_classes = len({label for _, label in labelled.values()}) > 1 and len(unplaced) < len(labelled)
+    if has_classes and path == root and not label_column:
+        # The folders could be classes, or mere storage for a table's images.
         if other := [table.path for table in found if not table.repeats_folders()]:
             raise JaxcnnError(
                 f"both {str(other[0])!r} and the folders beside it could be the labels. "
@@ -54,7 +45,7 @@ def read_images(path: Path, label_column: str | None, regression: bool | None, s
         _check_layout(root, labelled, unplaced)
     if problems and not skip_bad:
         raise JaxcnnError(f"{len(problems)} bad row(s): {some(problems)}. Correct them, or set skip_bad.")
-    problems += [f"{file!r} has no label" for file in files if file not in labelled]
+    problems += [f"{file} has no label" for file in files if file not in labelled]
     if skip_bad:
         paths = list(labelled)
         for file, fault in zip(paths, in_parallel(_fault, paths), strict=True):
@@ -86,15 +77,35 @@ def holds_images(folder: Path) -> bool:
     return any(entry.name.lower().endswith(SUFFIXES) for entry in visible_entries(folder))
 
 
+def _subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
+
+
 def _split_folders(root: Path) -> dict[Path, str]:
-    """The folders that are splits. A lone "train" among other folders is a class: the vehicle."""
-    folders = [Path(entry) for entry in visible_entries(root) if entry.is_dir()]
+    """The folders in `root` that are splits, and not classes such as "train", the vehicle, or "test tube"."""
+    folders = _subfolders(root)
     splits = {folder: split for folder in folders if (split := split_in(folder.name))}
-    nested = [folder for folder in splits if not holds_images(folder)]
-    is_split = (
-        nested or (len(splits) == len(folders)) or {"train", "test"} <= {f.name.lower() for f in folders}
-    )
-    return splits if is_split else {}
+    plain = {folder: split for folder, split in splits.items() if folder.name.lower() in SPLIT_NAMES}
+    if len(plain) > 1 or len(plain) == len(folders) or not all(map(holds_images, plain)):
+        return splits if len(set(splits.values())) == len(splits) else plain
+    one_each = len(set(splits.values())) == len(splits) > 1  # such as seg_train and seg_test
+    return splits if one_each and (len(splits) == len(folders) or not any(map(holds_images, splits))) else {}
+
+
+def _read_tables(path: Path, root: Path, files: Sequence[str]) -> list[tables.Table]:
+    splits = _split_folders(root)
+    paths = [path] if path != root else [table for folder in (root, *splits) for table in find_tables(folder)]
+    if not paths:
+        return []
+    for folder in () if splits else _subfolders(root):  # such as images/train and images/test
+        splits |= _split_folders(folder)
+    index = tables.FileIndex(root, files, splits)
+    found = [table for file in paths if (table := tables.read_table(file, index))]
+    if path != root and not found:
+        raise JaxcnnError(
+            f"no row of {str(path)!r} has a label and the name of an image under {str(root)!r}."
+        )
+    return found
 
 
 def _by_folder(root: Path, files: Sequence[str]) -> tuple[Labelled, list[str]]:
@@ -103,7 +114,13 @@ def _by_folder(root: Path, files: Sequence[str]) -> tuple[Labelled, list[str]]:
     labelled, unplaced = {}, []
     for file in files:
         folders = file[len(str(root)) :].strip(os.sep).split(os.sep)[:-1]
-        split = (splits.get(folders.pop(0)) if folders else None) if splits else "train"
+        split: str | None = "train"
+        if splits:
+            top = folders[0] if folders else ""
+            split = splits.get(top)
+            folders = (
+                folders[2:] if folders[1:2] == [top] and len(folders) > 2 else folders[1:]
+            )  # train/train
         if split and folders:
             labelled[file] = split, unicodedata.normalize("NFC", folders[0])
         elif split != "test":  # competitions publish their test images without labels

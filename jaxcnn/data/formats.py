@@ -1,24 +1,20 @@
 """Data sets stored as arrays: `.npz`, IDX and the CIFAR binary files."""
 
-import contextlib
 import gzip
 import math
 import re
 import struct
 import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from jaxcnn.data.dataset import Source
-from jaxcnn.data.images import visible_entries
+from jaxcnn.data.images import reading, visible_entries
 from jaxcnn.data.labels import some
-from jaxcnn.errors import JaxcnnError
 
-_SPLIT_NAMES = {
+SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -38,17 +34,8 @@ def _words(name: str) -> list[str]:
 
 def split_in(name: str) -> str | None:
     """The one split that a name such as `Valid`, `x_test` or `train2017` speaks of, if there is one."""
-    splits = {_SPLIT_NAMES[word] for word in _words(name) if word in _SPLIT_NAMES}
+    splits = {SPLIT_NAMES[word] for word in _words(name) if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    damage = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError)
-    try:
-        yield
-    except damage as error:
-        raise JaxcnnError(f"cannot read {str(path)!r}: {str(error).rstrip('.')}.") from None
 
 
 def _paired(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -69,7 +56,7 @@ def _paired(arrays: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.
 
 def read_npz(path: Path) -> Source:
     """The arrays of a `.npz` file. One called `classes` names the labels."""
-    with _reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+    with reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
         return Source(
             _paired(arrays), arrays["classes"].astype(str).tolist() if "classes" in arrays else None
         )
@@ -85,7 +72,7 @@ def read_idx(files: Mapping[str, Path]) -> Source:
     """The format of MNIST: two zero bytes, a type, a rank, big-endian sizes, and then the values."""
     arrays = {}
     for name, path in files.items():
-        with _reading(path), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        with reading(path), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             zeros, code, rank = struct.unpack(">HBB", file.read(4))
             if zeros or code not in _IDX_TYPES:
                 raise ValueError("it is not an IDX file")
@@ -96,7 +83,7 @@ def read_idx(files: Mapping[str, Path]) -> Source:
                     f"its header says {shape}, but it holds {values.size} values. Fetch it again"
                 )
             arrays[name] = values.reshape(shape).astype(values.dtype.newbyteorder("="), copy=False)
-    with _reading(path.parent):
+    with reading(path.parent):
         return Source(_paired(arrays))
 
 
@@ -107,7 +94,7 @@ def find_cifar(folder: Path) -> list[Path]:
 
 def read_cifar(path: Path) -> Source:
     """CIFAR-10 or CIFAR-100 (its fine labels), from the binary archive or the folder that it unpacks to."""
-    with _reading(path):
+    with reading(path):
         if path.is_dir():
             files = {file.name: file.read_bytes() for file in find_cifar(path)}
         else:

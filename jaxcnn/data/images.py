@@ -1,6 +1,11 @@
 """Finding and decoding image files."""
 
+import contextlib
 import os
+import struct
+import tarfile
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +26,21 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".avif", ".pbm", ".pgm", ".ppm", ".heic", ".heif"),
 )
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, SyntaxError),  # Pillow raises SyntaxError for a broken PNG
+    *(struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError),
+)
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn what a missing or damaged file raises into an error that names the file."""
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise JaxcnnError(f"cannot read {os.fspath(path)!r}: {cause}.") from None
 
 
 def read_image(path: str | os.PathLike[str], *, at_least: int | None = None) -> np.ndarray:
@@ -32,22 +51,20 @@ def read_image(path: str | os.PathLike[str], *, at_least: int | None = None) -> 
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"it has more than {MAX_PIXELS:,} pixels. Scale it down"
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(too_large)
-            if at_least:
-                image.draft(None, (at_least, at_least))
-            _scale_transparent_colour(image)
-            ImageOps.exif_transpose(image, in_place=True)
-            return np.array(_rgb(image))
-    except Image.DecompressionBombError:
-        cause = too_large
-    except UnidentifiedImageError:
-        cause = f"it is none of {', '.join(_FORMATS)}. Convert or remove it"
-    except (OSError, SyntaxError, EOFError, ValueError) as error:  # Pillow raises all of these
-        cause = getattr(error, "strerror", None) or str(error)
-    raise JaxcnnError(f"cannot read the image {os.fspath(path)!r}: {cause}.")
+    with reading(path):
+        try:
+            with Image.open(path, formats=_FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise ValueError(too_large)
+                if at_least:
+                    image.draft(None, (at_least, at_least))
+                _scale_transparent_colour(image)
+                ImageOps.exif_transpose(image, in_place=True)
+                return np.array(_rgb(image))
+        except Image.DecompressionBombError:
+            raise ValueError(too_large) from None
+        except UnidentifiedImageError:
+            raise ValueError(f"it is none of {', '.join(_FORMATS)}. Convert or remove it") from None
 
 
 def _scale_transparent_colour(image: "Image") -> None:
@@ -55,7 +72,7 @@ def _scale_transparent_colour(image: "Image") -> None:
     colour = image.info.get("transparency")
     if image.format != "PNG" or colour is None:
         return
-    layout = image.tile[0].args  # type: ignore[attr-defined]
+    layout = image.tile[0][3]  # type: ignore[attr-defined]
     if layout == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in colour)
     elif layout in ("L;2", "L;4") and colour <= (top := 2 ** int(layout[-1]) - 1):
@@ -80,11 +97,8 @@ def _rgb(image: "Image") -> "Image":
 
 def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
     """A folder's entries by name, without what editors, archivers and operating systems leave there."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES]
-    except OSError as error:
-        raise JaxcnnError(f"cannot list the folder {os.fspath(folder)!r}: {error.strerror}.") from None
+    with reading(folder), os.scandir(folder) as entries:
+        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES]
     return sorted(kept, key=lambda entry: entry.name)
 
 

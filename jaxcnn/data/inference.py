@@ -34,7 +34,7 @@ def infer_from_arrays(x: np.ndarray, size: Size) -> Preprocessing:
         shape = (*_sides(size), shape[-1])
     if is_bytes or (is_picture and white == 255 and x.dtype.kind in "iu"):
         return Preprocessing(shape)
-    return Preprocessing(shape, dtype="float32", white=white if is_picture else None)
+    return Preprocessing(shape, dtype="float32", white=white if len(shape) > 2 else None)
 
 
 def _white(x: np.ndarray, low: float, high: float) -> float | None:

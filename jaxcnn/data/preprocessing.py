@@ -105,7 +105,7 @@ class Preprocessing:
     def prepare(self, inputs: Any) -> np.ndarray:
         """A batch for `normalise` from a batch, one example, an image file, or a list of examples or files.
 
-        Images of another size or channel count are made to fit. Arrays that already fit are not resized.
+        Images of another size or channel count are made to fit. Preparing twice changes nothing.
         """
         if isinstance(inputs, str | os.PathLike):
             return self.read(inputs)[None]
@@ -119,7 +119,9 @@ class Preprocessing:
         if array.shape in forms or array.shape[1:] in forms:
             return self._cast(array.reshape(-1, *self.shape))
         batch = array[None] if _is_picture(array.shape) else array
-        if not self.takes_images or not _is_picture(batch.shape[1:]) or self._is_channels_first(array):
+        is_flattened = array.shape[1:] == (math.prod(self.shape),)
+        fits = self.takes_images and _is_picture(batch.shape[1:])
+        if not fits or is_flattened or self._is_channels_first(array):
             raise self._misfit(array)
         if self.dtype == "uint8":
             batch = self._cast(batch)
@@ -136,6 +138,8 @@ class Preprocessing:
         return (jnp.asarray(batch, jnp.float32) - mean.astype(np.float32)) * (1 / std).astype(np.float32)
 
     def _resized_size(self, height: int, width: int) -> tuple[int, int]:
+        if (height, width) == self.shape[:2]:  # as in `prepare`, so that a file and its array agree
+            return height, width
         rows, columns = (math.floor(side / self.crop_pct) for side in self.shape[:2])
         if self.crop_mode == "squash":
             return rows, columns

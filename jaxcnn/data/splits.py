@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcnn.data.images import reading
 from jaxcnn.data.preprocessing import Preprocessing
 from jaxcnn.errors import JaxcnnError
 
@@ -123,7 +124,7 @@ class FileSplit(Split):
     def _contents(self) -> Iterator[Any]:
         # Sizes and a piece of each file: cheap, and unlike dates they survive a copy to another machine.
         for path in self.paths:
-            with open(path, "rb") as file:
+            with reading(path), open(path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 file.seek(max(0, size // 2 - 2048))
                 yield b"%d %b" % (size, file.read(4096))

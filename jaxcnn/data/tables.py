@@ -8,7 +8,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +35,8 @@ def _fold(text: str) -> str:
 class FileIndex:
     """Finds an image from a name with or without its folders and extension, in any letter case."""
 
-    def __init__(self, root: Path, files: Sequence[str]) -> None:
-        self.root = root
+    def __init__(self, root: Path, files: Sequence[str], splits: Mapping[Path, str]) -> None:
+        self.splits = {f"{folder}{os.sep}": split for folder, split in splits.items()}
         self.whole: dict[str, list[str]] = {}
         self.tails: dict[str, list[str]] = {}
         for file in files:
@@ -47,8 +47,8 @@ class FileIndex:
                     self.tails.setdefault(tail, []).append(file)
 
     def split_of(self, file: str) -> str | None:
-        """The split that a folder on the way to a file is named after."""
-        return next(filter(None, map(split_in, Path(file).relative_to(self.root).parts[:-1])), None)
+        """The split whose folder a file lies in."""
+        return next((split for folder, split in self.splits.items() if file.startswith(folder)), None)
 
     def find(self, name: str) -> list[str]:
         """The files whose path ends in `name`, or else the one whose path `name` ends in."""
@@ -104,8 +104,10 @@ class Table:
 
     def _file(self, where: str, name: str, split: str) -> str | None:
         files = self.index.find(name)
-        if len(files) > 1 and (wanted := split_in(split) or self.split):
-            files = [file for file in files if self.index.split_of(file) == wanted] or files
+        if wanted := split_in(split) or self.split:
+            # Splits often reuse names. A test image must not stand in for a missing one of another split.
+            others = [file for file in files if self.index.split_of(file) != "test"]
+            files = [file for file in files if self.index.split_of(file) == wanted] or others
         if len(files) > 1:
             files = [file for file in files if file.endswith(os.sep + name)] or files
         if len(files) > 1:
@@ -131,13 +133,8 @@ class Table:
         return chosen[0]
 
 
-def read_tables(paths: Sequence[Path], root: Path, files: Sequence[str]) -> list[Table]:
-    """Those of the tables that name some of `files` and say something about them."""
-    index = FileIndex(root, files if paths else [])
-    return [table for path in paths if (table := _read_table(path, root, index))]
-
-
-def _read_table(path: Path, root: Path, index: FileIndex) -> Table | None:
+def read_table(path: Path, index: FileIndex) -> Table | None:
+    """The table in a file, or None if no row has both an image's name and something else."""
     try:
         text = path.read_text("utf-8-sig")
         # The separator and the column of names are those under which the most images turn up.
@@ -167,7 +164,7 @@ def _read_table(path: Path, root: Path, index: FileIndex) -> Table | None:
     ]
     while not header[-1]:
         header.pop()
-    split = split_in(path.stem) or (split_in(path.parent.name) if path.parent != root else None)
+    split = split_in(path.stem) or index.split_of(str(path))
     return Table(path, split, header, body, column, index)
 
 
@@ -202,7 +199,7 @@ def _is_file_name(name: str) -> bool:
 
 
 def interpret(texts: Sequence[str], regression: bool | None) -> np.ndarray:
-    """A column of labels as values to regress on or as class names: by default, values if any has a fraction."""
+    """Labels as values to regress on or as class names: by default, values if any has a fraction."""
     counts = Counter(unicodedata.normalize("NFC", text) for text in texts)
     values = {text: float(text.replace(",", ".")) for text in counts if _NUMBER.fullmatch(text)}
     if regression is None:
