@@ -1,0 +1,43 @@
+"""Users' text, kept as text in a terminal, in CSV and in HTML."""
+
+import html
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def csv_cell(text: str) -> str:
+    """The text in a form that a spreadsheet will not run as a formula."""
+    return (
+        "'" + text
+        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+        else text
+    )
+
+
+def text_table(headers: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> str:
+    """Aligned columns, the first to the left and the rest to the right, with a note below."""
+    cells = [[printable(cell) for cell in row] for row in (headers, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+    )
+    return "\n".join([*lines, printable(note)]).rstrip()
+
+
+def html_table(headers: Sequence[str], rows: Sequence[Sequence[str]], note: str = "") -> str:
+    """The same table for Jupyter."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        styles = [' style="text-align: left; white-space: pre"', *[""] * (len(cells) - 1)]
+        pairs = zip(styles, map(html.escape, cells), strict=True)
+        return "<tr>" + "".join(f"<{tag}{style}>{cell}</{tag}>" for style, cell in pairs) + "</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return (
+        f"<table><thead>{line('th', headers)}</thead><tbody>{body}</tbody></table><p>{html.escape(note)}</p>"
+    )
