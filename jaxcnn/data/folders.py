@@ -131,8 +131,10 @@ def _by_folder(root: Path, files: Sequence[str]) -> tuple[Labelled, list[str]]:
 def _check_layout(root: Path, labelled: Labelled, unplaced: Sequence[str]) -> None:
     classes = {label.lower() for _, label in labelled.values()}
     if not labelled or classes == {"images"}:
+        tried = some(table.name for table in find_tables(root))
+        note = f" (no row of {tried} has an image's name and a label)" if tried else ""
         raise JaxcnnError(
-            f"the images under {str(root)!r} have no labels. Sort them into a folder per class, "
+            f"the images under {str(root)!r} have no labels{note}. Sort them into a folder per class, "
             "or add a CSV with a column of their file names and a column of labels."
         )
     if "images" in classes and classes & {"masks", "labels", "annotations"}:

@@ -75,8 +75,8 @@ def with_statistics(preprocessing: Preprocessing, train: Split) -> Preprocessing
     std = np.sqrt(np.average(variances + (means - mean) ** 2, axis=0, weights=sizes))
     std[std <= 1e-9 * np.abs(mean)] = 1  # a constant channel
     # Rounded, so that a fingerprint does not hang on how a CPU orders a sum.
-    mean, std = ([float(f"{value:.8g}") for value in values] for values in (mean, std))
-    return dataclasses.replace(preprocessing, mean=tuple(mean), std=tuple(std))
+    rounded = [tuple(float(f"{value:.8g}") for value in values) for values in (mean, std)]
+    return dataclasses.replace(preprocessing, mean=rounded[0], std=rounded[1])
 
 
 def _sample(count: int, most: int) -> np.ndarray:

@@ -67,7 +67,7 @@ class Split(abc.ABC):
 
     def fingerprint(self) -> str:
         """A short text that changes when the examples, their order or their targets do."""
-        digest = hashlib.sha256(np.ascontiguousarray(self.targets))
+        digest = hashlib.sha256(self.targets.tobytes())
         for piece in self._contents():
             digest.update(piece)
         return f"{len(self)} examples, {digest.hexdigest()[:16]}"

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import io
-import itertools
 import os
 import re
 import unicodedata
@@ -21,15 +20,16 @@ from jaxcnn.errors import JaxcnnError, unknown
 SUFFIXES = (".csv", ".tsv")
 _LABEL_HEADERS = {"label", "labels", "class", "classes", "category", "target", "y"}
 _SPLIT_HEADERS = {"split", "subset", "set", "partition"}
+_NOTE_HEADERS = {"", "note", "notes", "comment", "comments", "remarks"}
 _MISSING = {"", "-", "?", "n/a", "#n/a", "nan", "null"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_SAMPLED_ROWS = 1000
+_SAMPLED_CHARACTERS = 100_000  # below csv's field limit, which a wrong separator's quotes could exceed
 
 Row = tuple[int, list[str]]  # its line number and its cells
 
 
 def _fold(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold().replace("\\", "/")
+    return unicodedata.normalize("NFKC", text).casefold().replace("\\", "/")
 
 
 class FileIndex:
@@ -122,7 +122,7 @@ class Table:
         others = [
             column
             for column, name in enumerate(self.header)
-            if column != self.file_column and name and name not in _SPLIT_HEADERS
+            if column != self.file_column and name not in _SPLIT_HEADERS | _NOTE_HEADERS
         ]
         chosen = [column for column in others if self.header[column] in _LABEL_HEADERS] or others
         if len(chosen) != 1:
@@ -138,7 +138,7 @@ def read_table(path: Path, index: FileIndex) -> Table | None:
     try:
         text = path.read_text("utf-8-sig")
         # The separator and the column of names are those under which the most images turn up.
-        votes = {mark: _votes(_rows(text, mark), index) for mark in ",;\t| "}
+        votes = {mark: _votes(_rows(text[:_SAMPLED_CHARACTERS], mark), index) for mark in ",;\t| "}
         mark = max(votes, key=lambda mark: max(votes[mark].values(), default=0))
         rows = list(_rows(text, mark))
     except (OSError, UnicodeError, csv.Error) as error:
@@ -171,14 +171,14 @@ def read_table(path: Path, index: FileIndex) -> Table | None:
 def _rows(text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        cells = [" ".join(cell.split()) if "\n" in cell else cell.strip() for cell in cells]
+        cells = [cell.strip() for cell in cells]
         if any(cells):
             yield reader.line_num, cells
 
 
 def _votes(rows: Iterator[Row], index: FileIndex) -> Counter[int]:
     """For each column, how many different images it names. A name with an extension counts double."""
-    sample = (cells for _, cells in itertools.islice(rows, _SAMPLED_ROWS) if _filled(cells) > 1)
+    sample = (cells for _, cells in rows if _filled(cells) > 1)
     votes: Counter[int] = Counter()
     for column, name in {cell for cells in sample for cell in enumerate(cells)}:
         if index.find(name):
@@ -200,8 +200,10 @@ def _is_file_name(name: str) -> bool:
 
 def interpret(texts: Sequence[str], regression: bool | None) -> np.ndarray:
     """Labels as values to regress on or as class names: by default, values if any has a fraction."""
-    counts = Counter(unicodedata.normalize("NFC", text) for text in texts)
-    values = {text: float(text.replace(",", ".")) for text in counts if _NUMBER.fullmatch(text)}
+    texts = [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
+    counts = Counter(texts)
+    plain = {text: _fold(text).replace("\N{MINUS SIGN}", "-") for text in counts}
+    values = {text: float(plain[text].replace(",", ".")) for text in counts if _NUMBER.fullmatch(plain[text])}
     if regression is None:
         regression = any(value % 1 for value in values.values()) and 2 * len(values) > len(counts)
         if not regression and len(counts) > max(20, len(texts) / 2):
@@ -211,9 +213,10 @@ def interpret(texts: Sequence[str], regression: bool | None) -> np.ndarray:
             )
     if regression:
         if words := [text for text in counts if text not in values]:
-            raise JaxcnnError(f"the labels are values to regress on, but {some(words)} is no plain number.")
+            raise JaxcnnError(f"{some(words)} is no plain number. Write values to regress on like -1250.5.")
         commas = [text for text in values if "," in text]
-        if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text) for text in commas):
+        grouped = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", plain[text]) for text in commas)
+        if commas and (grouped or any("." in text for text in values)):
             raise JaxcnnError(
                 f"the comma in {some(commas)} may mark decimals or thousands. Write it without."
             )
@@ -222,9 +225,9 @@ def interpret(texts: Sequence[str], regression: bool | None) -> np.ndarray:
     def identity(text: str) -> object:  # "Cat" is "cat" and "3.0" is "3", but "A" and "a" are two letters
         if values.get(text, 0.5) % 1 == 0:
             return values[text]
-        return text.casefold() if len(text) > 1 else text
+        return plain[text] if len(text) > 1 else text
 
     spelling: dict[object, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
         spelling.setdefault(identity(text), re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", text))
-    return np.array([spelling[identity(unicodedata.normalize("NFC", text))] for text in texts])
+    return np.array([spelling[identity(text)] for text in texts])

@@ -27,6 +27,7 @@ def read(make_images, contents):
         'path , pet,\n./images/10.png, "cat",\nimages\\2.png , dog,\nC:\\pets\\images\\1.png,cat,\n',
         ",file,width,class\n1,10.png,8,cat\n2,2.png,8,dog\n10,1.png,8,cat\n",
         "file,label\n10.png,cat\n10.png,cat\nfile,label\n2.png,dog\n1.png,cat\n",
+        "file,pet,notes\n10.png,cat,\n2.png,dog,blurred\n1.png,cat,\n",
         "10.png cat\n2.png dog\n1.png cat\n",
     ],
 )
@@ -37,11 +38,16 @@ def test_rows_are_joined_by_file_name(read, text):
 def test_spellings_of_one_label(read):
     assert read("1,cat\n2,dog\n10,Cat") == {1: "Cat", 2: "dog", 10: "Cat"}
     assert read("1.png,3.0\n2.png,4.0\n10.png,3") == {1: "3", 2: "4", 10: "3"}
+    assert read("1,a cat\n2,dog\n10,a\xa0cat") == {1: "a cat", 2: "dog", 10: "a cat"}
     assert read("1,a\n2,A\n10,a") == {1: "a", 2: "A", 10: "a"}
 
 
 def test_values_to_regress_on(read):
-    assert read("id,kg\n1,1.5\n2,-2\n10,1e1") == read("id;kg\n1;1,5\n2;-2\n10;10") == {1: 1.5, 2: -2, 10: 10}
+    assert (
+        read("id,kg\n1,1.5\n2,-2\n10,1e1")
+        == read("id;kg\n1;1,5\n2;\N{MINUS SIGN}2\n10;10")
+        == {1: 1.5, 2: -2, 10: 10}
+    )
     assert read("id,age\n1,30\n2,41\n10,30", regression=True) == {1: 30, 2: 41, 10: 30}
 
 
@@ -67,6 +73,8 @@ def test_unmatched_rows_are_reported(read, caplog):
     [
         ("1.png,cat\n2.png,dog\n1.png,dog", "line 3.*listed as both"),
         ("id;kg\n1;1,500\n2;2,250\n10;7", "decimals or thousands"),
+        ("id;kg\n1;1.500\n2;2,5\n10;7", "decimals or thousands"),
+        ("file,label\n", r"no row of 'labels\.csv'"),
         ("id,kg\n1,1.5\n2,2.5\n10,heavy", "'heavy' is no plain number"),
         ("file,kg\n1.png,1\n2.png,2,5\n", "line 3 has more cells"),
         ("file,label,split\n1.png,cat,holdout\n", "'holdout' must be"),
