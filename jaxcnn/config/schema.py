@@ -12,6 +12,13 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
+    return [item.strip() for item in items.split(",")]
+
+
 Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)]
 Count = Annotated[Whole, Field(ge=1)]
 Number = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
@@ -19,7 +26,6 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(le=1)]
 BelowOne = Annotated[Number, Field(lt=1)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-CommaList = BeforeValidator(lambda v: [s.strip(" []") for s in v.split(",")] if isinstance(v, str) else v)
 
 
 class Section(pydantic.BaseModel):
@@ -33,7 +39,14 @@ class Data(Section):
 
     path: str = "fashion_mnist_sample"
     validation: BelowOne = 0.1
-    seed: Whole = 0
+    seed: def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
+    return [item.strip() for item in items.split(",")]
+
+
+Whole = 0
     size: Count | tuple[Count, Count] | None = None
     label_column: str | None = None
     regression: bool | None = None
@@ -86,7 +99,14 @@ class Augment(Section):
     """The arguments of `data.Augmentation`."""
 
     crop: Share = 0.0
-    pad: Whole = 0
+    pad: def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
+    return [item.strip() for item in items.split(",")]
+
+
+Whole = 0
     pad_mode: Annotated[Literal["reflect", "zeros"], AnyCase] = "reflect"
     flip: Share = 0.0
     vertical_flip: Share = 0.0
@@ -101,9 +121,16 @@ class Train(Section):
 
     epochs: Count = 8
     batch_size: Count = 64
-    seed: Whole = 0
+    seed: def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
+    return [item.strip() for item in items.split(",")]
+
+
+Whole = 0
     label_smoothing: Share = 0.0
-    freeze: Annotated[list[str], CommaList] = []
+    freeze: Annotated[list[str], BeforeValidator(_listed)] = []
     freeze_statistics: bool = False
     average: BelowOne | None = None
     dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"

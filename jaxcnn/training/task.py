@@ -77,7 +77,8 @@ def make_task(model: nn.Layer | Trained, data: Any, validation: Any = None) -> T
     x, y = next(data.train.gather(np.zeros((1, 1), int)))
     classes = None
     if data.classes is not None and (count := _count_classes(layer, steps, y)):
-        if known is not None and tuple(known) != data.classes and not is_numbered(data.classes):
+        by_index = is_numbered(data.classes) and not "".join(known or ()).isdecimal()
+        if known is not None and known[: len(data.classes)] != data.classes and not by_index:
             raise JaxcnnError(
                 f"the model's {len(known)} classes are not the data's {len(data.classes)}. Give it a new "
                 "head with trained.with_head(data.classes), or load the data with classes=trained.classes."

@@ -1,0 +1,98 @@
+"""The settings that a sweep tries."""
+
+import dataclasses
+import itertools
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcnn.errors import JaxcnnError
+from jaxcnn.nn.layer import check_count, check_range
+
+MOST_MEMBERS = 10_000
+Settings = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform:
+    """For random search: any number from `low` to `high`, each as likely."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        check_range("low", self.low, -math.inf, math.inf)
+        check_range("high", self.high, self.low, math.inf)
+
+    def at(self, share: float) -> float:
+        """The number that this share of the draws lies below."""
+        return self.low + share * (self.high - self.low)
+
+
+class LogUniform(Uniform):
+    """For random search: any number from `low` to `high`, each order of magnitude as likely."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.low <= 0:
+            raise JaxcnnError(f"a log-uniform range cannot start at {self.low}. Start it above zero.")
+
+    def at(self, share: float) -> float:
+        return self.low * (self.high / self.low) ** share
+
+
+def expand(
+    grid: Mapping[str, Any], draws: Mapping[str, Any], samples: int | None, seeds: int | Sequence[int]
+) -> tuple[list[Settings], list[int]]:
+    """Every point of the grid with each of `samples` random draws; and the seeds to train each with."""
+    if both := grid.keys() & draws.keys():
+        raise JaxcnnError(f"{sorted(both)} cannot be both in the grid and random. Choose one.")
+    if bool(draws) != (samples is not None):
+        raise JaxcnnError("random search needs both the ranges and the number of samples. Give both.")
+    check_count("samples", 1 if samples is None else samples)
+    if "seed" in draws or ("seed" in grid and seeds != 1):
+        raise JaxcnnError("list the seeds once, as in seeds=3 or seeds=[7, 8].")
+    if not isinstance(seeds, Collection):
+        check_count("seeds", seeds)
+        seeds = range(seeds)
+    axes = {"seed": seeds, **grid}
+    count = (samples or 1) * math.prod(len(_listed(name, values)) for name, values in axes.items())
+    if count > MOST_MEMBERS:
+        raise JaxcnnError(
+            f"this sweep has {count:,} members, and the limit is {MOST_MEMBERS:,}. "
+            "List fewer values or seeds, or use random search."
+        )
+    axes = {name: _distinct([_plain(value) for value in values]) for name, values in axes.items()}
+    seeds = axes.pop("seed")
+    for seed in seeds:
+        if not isinstance(seed, int) or not 0 <= seed < 2**32:
+            raise JaxcnnError(f"the seed {seed!r} must be a whole number from 0 to {2**32 - 1}.")
+    drawn = [{name: _draw(name, draws[name], index) for name in draws} for index in range(samples or 1)]
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    return _distinct([point | sample for point in points for sample in drawn]), list(seeds)
+
+
+def _draw(name: str, source: Any, index: int) -> Any:
+    share = random.Random(f"{name} {index}").random()  # so that adding a setting leaves the others' draws
+    if isinstance(source, Uniform):
+        return float(f"{source.at(share):.4g}")  # what the table shows is then exactly what was trained
+    return _plain(_listed(name, source)[int(share * len(source))])
+
+
+def _listed(name: str, values: Any) -> Any:
+    is_array = isinstance(values, np.ndarray | jax.Array) and values.ndim > 0
+    if isinstance(values, str) or not (is_array or isinstance(values, Sequence)) or len(values) == 0:
+        raise JaxcnnError(f"{name} needs a list of the values to try, such as [0.1, 0.3], not {values!r}.")
+    return values
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray | jax.Array) else value
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list({repr(value): value for value in values}.values())
