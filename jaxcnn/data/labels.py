@@ -56,8 +56,14 @@ def encode(
     if classes is None:
         classes = names if names is not None else _own_classes(labels)
     classes = tuple(map(str, classes))
-    if names is not None and tuple(names) == classes:
-        names = None  # the indices stand as they are, even where two classes share a name
+    numbered = all(name.isdecimal() for name in classes)
+    if names is None and numbered and first.dtype.kind != "U":
+        # The label 7 is the class "7", wherever that stands.
+        names = [str(index) for index in range(max(y.max(initial=0) for y in labels.values()) + 1)]
+    elif names is not None and tuple(names) == classes:
+        names = None  # the indices stand, even where two classes share a name
+    elif names is not None and numbered and not any(name.isdecimal() for name in names):
+        names = None  # the model was trained on the same indices, from files without the names
     return {split: _positions(y, names, classes, split) for split, y in labels.items()}, classes
 
 
@@ -96,8 +102,6 @@ def _positions(
     if labels.dtype.kind != "U":
         if names is not None:
             keys = [names[key] if key < len(names) else key for key in keys]
-        elif all(name.isdecimal() for name in classes):
-            keys = list(map(str, keys))
         else:
             position = {index: index for index in range(len(classes))}
     if outside := [key for key in keys if key not in position]:

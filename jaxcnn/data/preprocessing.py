@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcnn.data.images import MAX_PIXELS, read_image
+from jaxcnn.data.images import MAX_PIXELS, read_image, reading
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 
 _CHOICES = {
@@ -80,7 +80,9 @@ class Preprocessing:
         """One example from an image file. `draft`, for training only, decodes a large JPEG at less cost."""
         # Twice the final size leaves the filter enough pixels to hide the difference.
         at_least = math.ceil(2 * max(self.shape) / self.crop_pct) if draft else None
-        return self.resize(read_image(path, at_least=at_least))
+        image = read_image(path, at_least=at_least)
+        with reading(path):
+            return self.resize(image)
 
     def resize(self, image: np.ndarray) -> np.ndarray:
         """One example from a `uint8` image of any size: greyscale, RGB or RGBA."""

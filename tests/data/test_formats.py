@@ -98,6 +98,13 @@ def test_npz(tmp_path, keys):
     data = assert_holds(path, IMAGES)
     assert data.classes == ("b", "a")
     assert load_held_out(path, data.preprocessing, ["a", "b"]).targets.tolist() == [1, 0, 1]
+    assert load_held_out(path, data.preprocessing, ["0", "1"]).targets.tolist() == [0, 1, 0]
+
+
+def test_class_names_that_are_numbers_do_not_renumber_the_labels(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=IMAGES, y=LABELS, classes=[1, 0])
+    data = load(path, validation=0)
+    assert (data.classes, data.train.targets.tolist()) == (("1", "0"), LABELS.tolist())
 
 
 @pytest.mark.parametrize(
