@@ -39,14 +39,7 @@ class Data(Section):
 
     path: str = "fashion_mnist_sample"
     validation: BelowOne = 0.1
-    seed: def _listed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
-    return [item.strip() for item in items.split(",")]
-
-
-Whole = 0
+    seed: Whole = 0
     size: Count | tuple[Count, Count] | None = None
     label_column: str | None = None
     regression: bool | None = None
@@ -99,14 +92,7 @@ class Augment(Section):
     """The arguments of `data.Augmentation`."""
 
     crop: Share = 0.0
-    pad: def _listed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
-    return [item.strip() for item in items.split(",")]
-
-
-Whole = 0
+    pad: Whole = 0
     pad_mode: Annotated[Literal["reflect", "zeros"], AnyCase] = "reflect"
     flip: Share = 0.0
     vertical_flip: Share = 0.0
@@ -121,14 +107,7 @@ class Train(Section):
 
     epochs: Count = 8
     batch_size: Count = 64
-    seed: def _listed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
-    return [item.strip() for item in items.split(",")]
-
-
-Whole = 0
+    seed: Whole = 0
     label_smoothing: Share = 0.0
     freeze: Annotated[list[str], BeforeValidator(_listed)] = []
     freeze_statistics: bool = False

@@ -126,7 +126,7 @@ class RunFolder:
         return stored
 
     def _plot(self, history: Sequence[Row]) -> None:
-        replace_file(self.path / "curves.png", reports.curves(history))
+        replace_file(self.path / "curves.png", reports.png(reports.curves(history)))
         self._plotted = time.monotonic()
 
     def _write(self, action: Callable[[], None]) -> None:

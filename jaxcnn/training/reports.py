@@ -3,9 +3,12 @@
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxcnn.errors import JaxcnnError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Row = dict[str, Any]  # one epoch's metrics
 
@@ -52,8 +55,8 @@ def describe(metrics: Row) -> str:
     )
 
 
-def curves(history: Sequence[Row]) -> bytes:
-    """A PNG of the losses and, for a classifier, the validation accuracy."""
+def curves(history: Sequence[Row]) -> "Figure":
+    """A plot of the losses and, for a classifier, the validation accuracy."""
     from matplotlib.figure import Figure  # without pyplot, which would choose a backend for the process
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -74,8 +77,13 @@ def curves(history: Sequence[Row]) -> bytes:
     panels[0].legend(frameon=False)
     if scored:
         panels[1].yaxis.set_major_formatter(PercentFormatter(1))
-    figure.savefig(png := io.BytesIO(), format="png")
-    return png.getvalue()
+    return figure
+
+
+def png(figure: "Figure") -> bytes:
+    """A figure as the content of a PNG file."""
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()
 
 
 def tensorboard_writer(folder: Path) -> Any:
