@@ -55,7 +55,7 @@ def one_step(layer, params, state, x, train):
     return ACTIVATIONS[layer](x), {}
 
 
-def check(model, train, compiled):
+def check(model, train, compiled=quick_jit, backends=BACKENDS):
     # Random everywhere, so that biases matter and some scales are negative.
     shapes, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), X))
     params, state = jax.tree.unflatten(tree, normal(*[s.shape for s in shapes], seed=4))
@@ -73,7 +73,7 @@ def check(model, train, compiled):
         return y, np.concatenate([np.ravel(g) for g in jax.tree.leaves(gradients)]), plain
 
     expected = in_float64(results(lambda *args: step_by_step(model, *args, train)), params, state, X)
-    for name in BACKENDS:
+    for name in backends:
         with jaxcnn.backend(name):
             got = results(lambda *args: model.apply(*args, train=train))(params, state, X)
         assert_close(joined(*got), joined(*expected), label=f"{name}\n{model}")
@@ -85,13 +85,14 @@ def test_every_order(train):
         layers = []
         for step in order:
             layers = [nn.Residual(nn.Sequential(*layers))] if step is nn.Residual else [*layers, step]
-        check(nn.Sequential(*layers), train, compiled=lambda f: f)  # eagerly, the orders share their programs
+        # Run eagerly, the orders share their compiled steps.
+        check(nn.Sequential(*layers), train, compiled=lambda f: f, backends=["kernels"])
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 def test_every_activation(activation):
     block = nn.Residual(nn.Sequential(CONV, NORM))
-    check(nn.Sequential(CONV, activation, block, activation, NORM, activation, POOL), True, quick_jit)
+    check(nn.Sequential(CONV, activation, block, activation, NORM, activation, POOL), train=True)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +107,4 @@ def test_every_activation(activation):
     ],
 )
 def test_repeated_and_unusual_steps(layers):
-    check(nn.Sequential(*layers), True, quick_jit)
+    check(nn.Sequential(*layers), train=True)

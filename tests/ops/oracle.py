@@ -31,7 +31,10 @@ def assert_close(got, expected, tolerance=TOLERANCE, label=""):
 
 def quick_jit(function):
     """jit for a function that runs once on tiny arrays, where optimising would take the most time."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    options = {"xla_backend_optimization_level": 0}
+    if jax.__version__.startswith("0.10."):  # compiles in a quarter of the time; jax 0.12 lacks the option
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.jit(function, compiler_options=options)
 
 
 def in_float64(function, *args):

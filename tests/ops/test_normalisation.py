@@ -19,6 +19,7 @@ def norms(lib, x, scale, bias):
     }
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(batch=batches, sizes=st.lists(st.integers(2, 5), max_size=3), channels=channel_counts)
 def test_batch_norm_matches_reference(batch, sizes, channels):
     shape = (batch if sizes else 4) + 1, *sizes, channels

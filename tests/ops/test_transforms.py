@@ -185,7 +185,8 @@ def test_sharded_inputs(axis_type, set_mesh):
     with jax.set_mesh(devices) if set_mesh else contextlib.nullcontext():
         got = quick_jit(with_value(everything(ops)))(x, w)
     assert_close(got, expected(with_value))
-    assert got[0]["conv"].sharding.spec[0] == "batch"
+    if axis_type == AxisType.Explicit:  # on Auto axes, the result's layout is the compiler's choice
+        assert got[0]["conv"].sharding.spec[0] == "batch"
 
 
 def test_vmap_over_an_explicitly_sharded_axis():
