@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.text import printable, text_table
 
 if TYPE_CHECKING:
     from jaxcnn.models import Trained
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="jaxcnn")
     except (JaxcnnError, OSError) as error:
-        print("error:", "\n".join(map(_printable, str(error).split("\n"))), file=sys.stderr)
+        print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(1)
 
 
@@ -59,19 +60,19 @@ def train(
         config = config or next(out.glob("config.toml"), None)
     settings = read(config, overrides or ())
     folder = out.expanduser() if out else _new_run(name)
-    print(_printable(f"Training on {settings.data.path}, in {folder}"), flush=True)
+    print(printable(f"Training on {settings.data.path}, in {folder}"), flush=True)
     try:
         train(settings, folder, resume=resume)
     except (KeyboardInterrupt, SystemExit):
         if (folder / "config.toml").exists():
             command = shlex.join(["jaxcnn", "train", "--out", str(folder), "--resume"])
-            print(_printable(f"Stopped. To continue: {command}"), file=sys.stderr)
+            print(printable(f"Stopped. To continue: {command}"), file=sys.stderr)
         raise
     finally:
         if out is None:
             with contextlib.suppress(OSError):
                 folder.rmdir()  # succeeds only if nothing was written
-    print(_printable(f"The model is in {folder / 'model'}"))
+    print(printable(f"The model is in {folder / 'model'}"))
 
 
 @app.command()
@@ -119,7 +120,7 @@ def predict(
 def export(model: Model, file: Annotated[Path, Argument(help="The file to write.")]) -> None:
     """Write a jax.export artifact, which runs without jaxcnn on CPU, CUDA and TPU at any batch size."""
     _open(model).export(file)
-    print(_printable(f"Wrote {file}"))
+    print(printable(f"Wrote {file}"))
 
 
 def _open(name: str) -> "Trained":
@@ -154,36 +155,19 @@ def _last_run(config: Path | None, name: str) -> Path:
 
 
 def _show(result: "Evaluation") -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     from jaxcnn.training.reports import describe
 
-    # Wide, so that no number is cut short; and class names are text, never markup.
-    console = Console(width=1000, markup=False, emoji=False, highlight=False)
-    console.print(f"{result.examples} examples  {describe(result.scores)}")
+    print(f"{result.examples} examples  {describe(result.scores)}")
     if result.confusion is None:
         return
-
-    def show(headers: list[str], rows: list[list[str]]) -> None:
-        columns = [Column(header, justify="right") for header in headers[1:]]
-        table = Table(headers[0], *columns, box=box.SIMPLE_HEAD, collapse_padding=True)
-        for row in rows:
-            table.add_row(*row)
-        console.print(table)
-
     seen = {i: row for i, row in enumerate(result.per_class) if row["f1"] is not None}
-    names = {i: f"{i} {_printable(row['class'])}" for i, row in seen.items()}
+    names = {i: f"{i} {row['class']}" for i, row in seen.items()}
     ratios = ["precision", "recall", "f1"]
     shares = {i: ["-" if row[r] is None else f"{row[r]:.1%}" for r in ratios] for i, row in seen.items()}
-    show(["class", "count", *ratios], [[names[i], str(seen[i]["count"]), *shares[i]] for i in seen])
+    figures = [[names[i], str(seen[i]["count"]), *shares[i]] for i in seen]
+    print("", text_table(["class", "count", *ratios], figures), "", sep="\n")
     if len(seen) > MATRIX_CLASSES:
-        console.print("The confusion matrix is too large to show; --json gives it.")
+        print("The confusion matrix is too large to show; --json gives it.")
     else:
         counts = [[names[i], *map(str, result.confusion[i, list(seen)])] for i in seen]
-        show(["true \\ predicted", *map(str, seen)], counts)
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+        print(text_table(["true \\ predicted", *map(str, seen)], counts))

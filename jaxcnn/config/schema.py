@@ -6,8 +6,8 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
+def _numeric(value: Any) -> Any:
+    if isinstance(value, bool) or value != value:  # pydantic would take true for 1
         raise ValueError("should be a number")
     return value
 
@@ -19,9 +19,9 @@ def _listed(value: Any) -> Any:
     return [item.strip() for item in items.split(",")]
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**32)]
+Whole = Annotated[int, BeforeValidator(_numeric), Field(ge=0, lt=2**32)]
 Count = Annotated[Whole, Field(ge=1)]
-Number = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, allow_inf_nan=False)]
+Number = Annotated[float, BeforeValidator(_numeric), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(le=1)]
 BelowOne = Annotated[Number, Field(lt=1)]

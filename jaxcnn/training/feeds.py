@@ -43,15 +43,15 @@ class Feed:
 
     def chunks(self, epoch: int, start: int, steps: Callable[[], int]) -> Iterator[Chunk]:
         """An epoch from batch `start` on, in chunks of at most `steps()` batches."""
-        source, settings = self.source, {"seed": self.seed, "epoch": epoch}
+        source, size, seed = self.source, self.batch_size, self.seed
         if isinstance(source, Batches):
             for holder in source.source, getattr(source.source, "sampler", None):
-                if hasattr(holder, "set_epoch"):  # as PyTorch's samplers and Hugging Face's data sets ask
-                    holder.set_epoch(epoch)
+                if set_epoch := getattr(holder, "set_epoch", None):  # as PyTorch's DistributedSampler asks
+                    set_epoch(epoch)
             return self._streamed(itertools.islice(source, start, None), steps)
         if isinstance(source, ArraySplit) and source.inputs.nbytes <= DEVICE_BYTES:
-            return self._resident(source.order(self.batch_size, **settings)[start:], steps)
-        return self._streamed(source.batches(self.batch_size, start=start, shard=shard(), **settings), steps)
+            return self._resident(source.order(size, seed=seed, epoch=epoch)[start:], steps)
+        return self._streamed(source.batches(size, seed=seed, epoch=epoch, start=start, shard=shard()), steps)
 
     @functools.cached_property
     def _arrays(self) -> Any:

@@ -134,14 +134,15 @@ def fit(
     )
 
     def run_so_far(weights: Weights, epoch: int) -> Run:
-        trained = Trained(layer, *jax.device_put(weights), task.classes, task.preprocessing)
+        params, state = jax.device_put(weights)
+        trained = Trained(layer, params, state, task.classes, task.preprocessing)
         history = [dict(row) for row in loop.position.history]
         return Run(history, trained, epoch, out=loop.folder.path if loop.folder else None)
 
     bar = reports.progress_bar(verbose and jax.process_index() == 0)
     with loop.folder or contextlib.nullcontext():
         if loop.folder:
-            settings = {"epochs": epochs, "batch_size": batch_size, "seed": seed, "patience": patience}
+            settings: Row = {"epochs": epochs, "batch_size": batch_size, "seed": seed, "patience": patience}
             settings |= {"monitor": loop.monitor, "the starting weights": start and identity.digest_of(start)}
             run = identity.identify(trainer, loop.state, task.example, settings | task.fingerprint())
             loop.folder.claim(run, resume=resume, config=config, tensorboard=tensorboard)

@@ -15,9 +15,7 @@ from jaxcnn.training import paths
 from jaxcnn.training.step import Batch, Trainer, TrainState
 
 
-def identify(
-    trainer: Trainer, state: TrainState, batch: Batch, settings: Mapping[str, Any]
-) -> dict[str, Any]:
+def identify(trainer: Trainer, state: TrainState, batch: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings and layers, and digests of the parts that are code, for `differences` to compare."""
     layers: dict[str, Any] = {}
 

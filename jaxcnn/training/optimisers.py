@@ -51,7 +51,7 @@ def make_optimizer(
             1.0, beta=momentum, muon_weight_dimension_numbers=_matrices, consistent_rms=0.2
         )
         # Muon's own decay would miss the head, or reach the biases. Its updates are already negated.
-        parts += [muon, optax.add_decayed_weights(-weight_decay, kernels), optax.scale_by_schedule(rate)]
+        parts += [muon, optax.add_decayed_weights(-1 * weight_decay, kernels), optax.scale_by_schedule(rate)]
     else:
         raise unknown("optimizer", name, ["sgd", "adamw", "muon"])
     if backbone_learning_rate is not None:

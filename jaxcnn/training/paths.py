@@ -49,7 +49,8 @@ def check_patterns(patterns: Patterns, params: Tree) -> None:
                 'the backbone is all but the layer named "head", and this model has none that trains. '
                 "Name its last layer, as in nn.Sequential(..., head=nn.Dense(10))."
             )
-        if not any(matches(path, pattern) for path in paths):
+        # A frozen backbone is hidden from the optimiser, whose rate for it then has nothing to do.
+        if pattern != "backbone" and not any(matches(path, pattern) for path in paths):
             depth = pattern.count("/") + 1
             layers = dict.fromkeys("/".join(path.split("/")[:depth]) for path in paths)
             raise unknown("parameter path", pattern, layers)

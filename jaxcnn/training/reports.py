@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = dict[str, Any]  # one epoch's metrics
+TITLES = {"loss": "Loss", "val_loss": "Validation loss", "val_accuracy": "Validation accuracy"}
 
 
 def progress_bar(verbose: bool) -> Any:
@@ -18,8 +19,25 @@ def progress_bar(verbose: bool) -> Any:
     from rich import progress
     from rich.console import Console
 
-    console = Console(quiet=not verbose, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    return progress.Progress(
+    class InNotebook(progress.Progress):
+        """Redraws one output in place. Rich's own way needs ipywidgets."""
+
+        def start(self) -> None:
+            from IPython.display import display
+
+            self.output = display({"text/plain": ""}, raw=True, display_id=True)
+
+        def update(self, *task: Any, **changes: Any) -> None:
+            super().update(*task, **changes)
+            self.output.update(self)
+
+        def stop(self) -> None:
+            self.output.update({"text/plain": ""}, raw=True)
+
+    in_notebook = verbose and Console().is_jupyter
+    plain: Row = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+    console = Console(quiet=not verbose, force_jupyter=False, **plain)
+    return (InNotebook if in_notebook else progress.Progress)(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -27,7 +45,7 @@ def progress_bar(verbose: bool) -> Any:
         console=console,
         transient=True,
         refresh_per_second=2,
-        disable=not verbose or not (console.is_terminal or console.is_jupyter),
+        disable=not (verbose and console.is_terminal),
     )
 
 
@@ -57,27 +75,38 @@ def describe(metrics: Row) -> str:
 
 def curves(history: Sequence[Row]) -> "Figure":
     """A plot of the losses and, for a classifier, the validation accuracy."""
-    from matplotlib.figure import Figure  # without pyplot, which would choose a backend for the process
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
-
-    scored = history[-1]["val_accuracy"] is not None
-    figure = Figure(figsize=(4.8 * (1 + scored), 3.6), dpi=130, layout="constrained")
-    panels = figure.subplots(1, 1 + scored, squeeze=False)[0]
+    metrics = ["loss"] if history[-1]["val_accuracy"] is None else ["loss", "val_accuracy"]
+    figure = new_figure(4.8 * len(metrics), 3.6)
+    panels = figure.subplots(1, len(metrics), squeeze=False)[0]
     epochs = [row["epoch"] for row in history]
     lines = [("train_loss", "training", "C0"), ("val_loss", "validation", "C1"), ("val_accuracy", None, "C1")]
     for name, label, colour in lines:
         if history[-1][name] is not None:
             values = [row[name] for row in history]
             panels[int(name == "val_accuracy")].plot(epochs, values, ".-", color=colour, label=label)
-    for panel, title in zip(panels, ["Loss", "Validation accuracy"], strict=False):
-        panel.set(title=title, xlabel="epoch")
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(alpha=0.3)
+    for panel, metric in zip(panels, metrics, strict=True):
+        style_by_epoch(panel, metric)
     panels[0].legend(frameon=False)
-    if scored:
-        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
     return figure
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """An empty figure of this size in inches."""
+    from matplotlib.figure import Figure  # without pyplot, which would choose a backend for the process
+
+    return Figure(figsize=(width, height), dpi=130, layout="constrained")
+
+
+def style_by_epoch(panel: Any, metric: str) -> None:
+    """Give a panel the title and axes of one of `TITLES` against the epoch."""
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    panel.set(title=TITLES[metric], xlabel="epoch")
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.grid(alpha=0.3)
+    if metric == "val_accuracy":
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def png(figure: "Figure") -> bytes:

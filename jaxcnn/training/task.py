@@ -142,7 +142,7 @@ def _count_classes(model: nn.Layer, steps: Preprocessing, labels: np.ndarray) ->
         return model.apply(*model.init(key, x), x)[0]
 
     result = jax.eval_shape(outputs, jax.random.key(0), jax.ShapeDtypeStruct((2, *steps.shape), np.float32))
-    shape = getattr(result, "shape", ())
+    shape: tuple[int, ...] = getattr(result, "shape", ())
     return shape[-1] if len(shape) == labels.ndim + 1 and shape[-1] > 1 else 0
 
 
