@@ -122,9 +122,11 @@ def describe(config: Mapping[str, Any], weights: Callable[[], Mapping[str, Any]]
     first = weights().get(f"{settings.get('first_conv')}.weight")
     channels = arguments.get("in_chans", channels) if first is None else first.shape[1]
     mean, std = settings.get("mean", (0.485, 0.456, 0.406)), settings.get("std", (0.229, 0.224, 0.225))
+    mean, std = (v if len(v) == channels else (sum(v) / len(v),) for v in (mean, std))  # as timm does
     preprocessing = Preprocessing(
         (*size, channels),
-        *(values if len(values) == channels else (sum(values) / len(values),) for values in (mean, std)),
+        mean,
+        std,
         crop_pct=settings.get("crop_pct") or 0.875,
         crop_mode=settings.get("crop_mode") or "center",
         interpolation=settings.get("interpolation") or "bicubic",

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 import os
-import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -16,10 +16,9 @@ from jaxcnn.data import list_images
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.trained import Trained
 from jaxcnn.nn.layer import check_count
+from jaxcnn.text import csv_cell, printable
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-# Control characters, marks that reverse the text, and the bytes of a file name that are not UTF-8.
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +77,9 @@ def _files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 def _write_text(predictions: Iterator[Prediction], stream: TextIO) -> None:
     for prediction in predictions:
-        print(_printable(prediction.file), file=stream)
+        print(printable(prediction.file), file=stream)
         for _, name, probability in prediction.top:
-            print(f"{probability:8.1%}  {_printable(name)}", file=stream)
+            print(f"{probability:8.1%}  {printable(name)}", file=stream)
         if prediction.outputs:
             print("", *(f"{value:.6g}" for value in prediction.outputs), sep="  ", file=stream)
 
@@ -107,11 +106,7 @@ def _write_csv(predictions: Iterator[Prediction], stream: TextIO) -> None:
             writer.writerow([_cell(prediction.file), *prediction.outputs])
 
 
-def _printable(text: str) -> str:
-    """The text with control characters spelt out, so that it cannot drive a terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
-
-
 def _cell(text: str) -> str:
-    """The text, marked with an apostrophe if a spreadsheet would take it for a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + _printable(text)
+    # CSV may go to a terminal. Other names stay exact, such as a screenshot's with its narrow space.
+    has_controls = any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text)
+    return csv_cell(printable(text) if has_controls else text)

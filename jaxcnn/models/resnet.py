@@ -30,7 +30,7 @@ def resnet(
     else:
         pool = nn.MaxPool(3, stride=2, padding=1)
         stem = nn.Sequential(**conv_norm(channels, 7, nn.ReLU(), stride=2), pool=pool)
-    stages = []
+    stages: list[nn.Layer] = []
     for depth, width in zip(depths, widths, strict=True):
         blocks: Layers = {}
         for index in range(depth):

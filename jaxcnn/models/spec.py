@@ -151,8 +151,8 @@ def _children(specs: Any, known: Mapping[str, type]) -> dict[str, nn.Layer]:
             raise
     unnamed = (layer for name, layer in zip(names, layers, strict=True) if name is None)
     automatic = iter(nn.Sequential(*unnamed).children)
-    names = [next(automatic) if name is None else str(name) for name in names]
-    children = dict(zip(names, layers, strict=True))
+    chosen = [next(automatic) if name is None else str(name) for name in names]
+    children = dict(zip(chosen, layers, strict=True))
     if len(children) < len(layers):
-        raise JaxcnnError(f"two layers are named {max(names, key=names.count)!r}. Rename one.")
+        raise JaxcnnError(f"two layers are named {max(chosen, key=chosen.count)!r}. Rename one.")
     return children

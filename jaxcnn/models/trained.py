@@ -120,8 +120,8 @@ class Trained:
         shape and dtype, and gives their logits.
         """
         shape = *jax.export.symbolic_shape("batch"), *self.preprocessing.shape
-        weights = jax.device_get((self.params, self.state))  # so that the artifact names no device
-        logits = jax.jit(lambda images: self._forward(*weights, images)[0])
+        params, state = jax.device_get((self.params, self.state))  # so that the artifact names no device
+        logits = jax.jit(lambda images: self._forward(params, state, images)[0])
         exported = jax.export.export(logits, platforms=("cpu", "cuda", "tpu"))(
             jax.ShapeDtypeStruct(shape, self.preprocessing.dtype)
         )

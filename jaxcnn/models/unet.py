@@ -18,6 +18,10 @@ class Skip(Combinator):
 
     body: nn.Sequential
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.body, nn.Sequential):
+            object.__setattr__(self, "body", nn.Sequential(self.body))
+
     @property
     def children(self) -> Mapping[str, nn.Layer]:
         return self.body.children

@@ -38,6 +38,8 @@ def tensor(name, shape):
     if len(shape) > 1:
         return random.normal(0, math.sqrt(2 / math.prod(shape[1:])), shape).astype(np.float32)
     low, high = (-0.1, 0.1) if name.endswith(("bias", "mean")) else (0.6, 1.2)
+    if name.endswith("se.conv_expand.bias"):  # sixteen half-shut gates would let no signal through
+        low, high = 0.5, 2.5
     return random.uniform(low, high, shape).astype(np.float32)
 
 

@@ -119,7 +119,7 @@ def test_weights_of_another_architecture_are_listed(tmp_path):
     ("name", "config", "message"),
     [
         ("resnet50", {"architecture": "vit_base_patch16_224"}, "Choose from: convnext_tiny, .*vgg16"),
-        ("resnet50", {"global_pool": "max"}, "global_pool='max'"),
+        ("resnet50", {"global_pool": "max", "model_args": {}}, "global_pool='max'"),
         ("resnet50", {"model_args": {"act_layer": "silu"}}, "act_layer='silu'"),
         ("resnet50", {"label_names": ["a", "b"]}, "2 labels"),
         ("resnet50", {"pretrained_cfg": 3}, "config.json is damaged"),

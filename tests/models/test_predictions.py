@@ -10,7 +10,7 @@ from PIL import Image
 from jaxcnn import JaxcnnError, models
 from jaxcnn.models import Prediction, top_classes, write_predictions
 
-AWKWARD = Prediction("=1+1.png", ((0, '@a, "b"', 0.75), (1, "\x1b[2J\r猫\u202f", 0.25)))
+AWKWARD = Prediction("=1+1.png", ((0, '@a, "b"', 0.75), (1, "\x1b[2J\r猫", 0.25)))
 
 
 @pytest.fixture
@@ -77,12 +77,13 @@ def test_a_model_for_every_pixel_is_refused(classifier, trained_from, photos):
 
 
 def test_names_stay_text():
-    assert written([AWKWARD], "text") == '=1+1.png\n   75.0%  @a, "b"\n   25.0%  \\x1b[2J\\r猫\u202f\n'
+    assert written([AWKWARD], "text") == '=1+1.png\n   75.0%  @a, "b"\n   25.0%  \\x1b[2J\\r猫\n'
     assert list(csv.reader(io.StringIO(written([AWKWARD], "CSV")))) == [
         ["file", "rank", "label", "class", "probability"],
         ["'=1+1.png", "1", "0", '\'@a, "b"', "0.75"],
-        ["'=1+1.png", "2", "1", "\\x1b[2J\\r猫\u202f", "0.25"],
+        ["'=1+1.png", "2", "1", "\\x1b[2J\\r猫", "0.25"],
     ]
+    assert "9.41\u202fAM.png" in written([dataclasses.replace(AWKWARD, file="9.41\u202fAM.png")], "csv")
     first, second = json.loads(written([AWKWARD] * 2, "json"))
     assert first == second
     assert first["top"][1] == {"label": 1, "class": AWKWARD.top[1][1], "probability": 0.25}
