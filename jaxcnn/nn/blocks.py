@@ -58,7 +58,7 @@ class SeparableConv(_Recipe):
 
     def expand(self) -> Combinator:
         # No activation follows the first half, so it keeps the variance as it is.
-        settings = vars(self) | {"use_bias": False, "kernel_init": "lecun_uniform"}
+        settings: dict[str, Any] = vars(self) | {"use_bias": False, "kernel_init": "lecun_uniform"}
         pointwise = Conv(settings.pop("features"), 1, use_bias=self.use_bias, kernel_init=self.kernel_init)
         return Sequential(depthwise=DepthwiseConv(**settings), pointwise=pointwise)
 

@@ -37,7 +37,8 @@ class Combinator(BuiltIn):
             if not path or (_is_built_in(layer) and type(layer).create is Combinator.create):
                 return layer.connect(x, run)
             inputs[path] = layer, x.type
-            return _extend(layer, *layer.init(key, x.type), x, False, key)[0]
+            params, state = layer.init(key, x.type)
+            return _extend(layer, params, state, x, False, key)[0]
 
         # One abstract pass finds each layer's input, and any mistake, before a weight is drawn.
         jax.eval_shape(lambda key, x: walk(self, (), key, Chain(x)).value(), key, x)

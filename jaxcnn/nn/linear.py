@@ -42,7 +42,7 @@ class Weighted(BuiltIn):
     def operands(self, params: Tree, x: Array) -> tuple[Array, Array]:
         """The input and the kernel in one dtype."""
         (x,) = floating(x)
-        return x, jnp.asarray(*require(params, "kernel"), x.dtype)
+        return x, jnp.asarray(require(params, "kernel")[0], x.dtype)
 
     def biased(self, params: Tree, y: Chain) -> Chain:
         """The output with its bias."""
@@ -85,7 +85,8 @@ class Conv(_Sliding):
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
         settings = self.stride, self.padding, self.dilation, self.groups, self.pad_mode, self.flip
-        op, value, kernel = prepare(*self.operands(params, x.value()), *settings)
+        value, kernel = self.operands(params, x.value())
+        op, value, kernel = prepare(value, kernel, *settings)
         return self.biased(params, Chain(value, (op, kernel))), state
 
 
@@ -166,4 +167,4 @@ class Dense(Weighted):
         y = x @ kernel
         if not self.use_bias:
             return y
-        return y + lax.expand_dims(jnp.asarray(*require(params, "bias"), y.dtype), range(y.ndim - 1))
+        return y + lax.expand_dims(jnp.asarray(require(params, "bias")[0], y.dtype), range(y.ndim - 1))

@@ -180,10 +180,10 @@ class Convolution(Op):
         return {OUTPUT: (INPUT, KERNEL), INPUT: (OUTPUT, KERNEL), KERNEL: (INPUT, OUTPUT)}[self.solve_for]
 
     def define(self, *args: Array) -> Arrays:
-        return [self._convolve(*args, canonical=False)]
+        return [self._convolve(args[0], args[1], canonical=False)]
 
     def define_for_cpu(self, *args: Array) -> Arrays:
-        return [self._convolve(*args, canonical=True)]
+        return [self._convolve(args[0], args[1], canonical=True)]
 
     def kernel(self, *args: Array) -> Arrays:
         functions = {OUTPUT: kernels.conv, INPUT: kernels.conv_input_grad, KERNEL: kernels.conv_kernel_grad}
