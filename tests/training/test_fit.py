@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 
 import jaxcnn
 from jaxcnn import JaxcnnError, data, nn
@@ -72,6 +73,17 @@ def test_batches_of_unequal_size_all_count():
     run = fit(LINEAR, batches, lambda steps: optax.sgd(0.0 * steps), epochs=2, validation=(X, Y))
     expected = -np.log(run.trained.predict(X)[np.arange(60), Y]).mean()
     assert [run.history[1]["train_loss"], run.history[1]["val_loss"]] == pytest.approx([expected] * 2)
+
+
+def test_streamed_image_files_train_like_the_same_images_in_memory(tmp_path):
+    for index, pixels in enumerate(RANDOM.integers(256, size=(20, 4, 4, 3), dtype="uint8")):
+        (tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "ab"[index % 2] / f"{index}.png")
+    streamed, held = data.load(tmp_path, memory_limit=0), data.load(tmp_path)
+    assert isinstance(streamed.train, data.FileSplit)
+    model = nn.Sequential(nn.Flatten(), nn.Dense(2))
+    runs = [fit(model, dataset, SGD, epochs=2, batch_size=4, devices=None) for dataset in (streamed, held)]
+    assert_same(*((run.trained.params, run.history[1]["val_loss"]) for run in runs), 1e-5)
 
 
 def test_a_grain_pipeline_is_data():
