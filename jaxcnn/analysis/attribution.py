@@ -85,4 +85,5 @@ def _score(logits: Array, target: ArrayLike | None) -> Array:
     if jnp.shape(target) not in ((), (batch,)):
         raise ShapeError(f"target has shape {jnp.shape(target)} but needs one class, or {batch} of them.")
     chosen = jax.nn.one_hot(jnp.broadcast_to(target, batch), classes)
-    return (logits * chosen / chosen.sum(-1, keepdims=True)).sum()  # NaN for a traced target out of range
+    # A traced target cannot be refused, so one out of range gives NaN.
+    return (logits * jnp.where(chosen.any(-1, keepdims=True), chosen, jnp.nan)).sum()

@@ -132,7 +132,7 @@ def _step(equation: core.JaxprEqn, operands: list[Any], note: Callable[..., None
         return [_slid(first, shape, output, *(settings[name] for name in names))]
     if name in _MOVING and all(map(callable, operands[_MOVING[name] or len(operands) :])):
         return _moved(equation, operands, reached)
-    if name == "scan" and "num_carry" in settings:
+    if name == "scan":
         return _scanned(equation, operands, first, note)
     lost = np.full(first.bounds.shape[-1], np.nan, np.float32)
     return [_Reach(lost[(None,) * len(_shape(var))], first.extent * np.nan) for var in equation.outvars]
@@ -221,7 +221,10 @@ def _moved(equation: core.JaxprEqn, operands: list[Any], reached: dict[int, _Rea
 def _scanned(equation: core.JaxprEqn, operands: list[Any], like: _Reach, note: Any) -> list[Any]:
     """Run a `scan` step by step."""
     settings = equation.params
-    fixed, carried = settings["num_consts"], settings["num_carry"]
+    # Each JAX release counts the operands differently. Only the scanned ones lose an axis in the body.
+    body = settings["jaxpr"]
+    carried = sum(_shape(v) == t.shape for v, t in zip(equation.outvars, body.out_avals, strict=True))
+    fixed = sum(_shape(v) == t.shape for v, t in zip(equation.invars, body.in_avals, strict=True)) - carried
     constants, carry, steps = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
     nothing = np.full(like.bounds.shape[-1], -np.inf, np.float32)
     carry, history = [value if isinstance(value, _Reach) else None for value in carry], []
@@ -232,7 +235,7 @@ def _scanned(equation: core.JaxprEqn, operands: list[Any], like: _Reach, note: A
             else None
             for value in steps
         ]
-        results = _run(settings["jaxpr"], [*constants, *carry, *inputs], note)
+        results = _run(body, [*constants, *carry, *inputs], note)
         carry = [value if isinstance(value, _Reach) else None for value in results[:carried]]
         history.append(results[carried:])
     stacked = []

@@ -40,7 +40,7 @@ def plot_images(
     columns = min(columns, len(images))
     rows, side = math.ceil(len(images) / columns), min(2.0, 9 / columns)
     lines = max((str(title).count("\n") + 1 for title in titles or ()), default=0)
-    figure = _figure(side * columns, (side + 0.17 * lines) * rows)
+    figure = _figure(side * columns, (side + 0.22 * lines) * rows)
     for index, image in enumerate(images):
         panel = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
         panel.imshow(_unit_range(image, signed), cmap="RdBu_r" if signed else "gray", vmin=0, vmax=1)
@@ -147,7 +147,7 @@ def plot_mistakes(trained: Trained, data: Dataset | Split, *, count: int = 12) -
         return figure
     ((images, _),) = split.gather(worst[None])
     titles = [
-        f"{_short(names[labels[i]])}\nnot {_short(names[said[i]])} {scores[i].max():.0%}" for i in worst
+        f"{_short(names[labels[i]])}\nsaid {_short(names[said[i]])} {scores[i].max():.0%}" for i in worst
     ]
     return plot_images(images, titles, columns=6)
 
@@ -165,11 +165,12 @@ def plot_augmented(data: Dataset, augment: Any, *, count: int = 8, draws: int = 
 
 
 def _figure(width: float, height: float) -> "Figure":
-    return _shown(reports.new_figure(width, height))
+    from matplotlib.figure import Figure
+
+    return _shown(Figure(figsize=(width, height), dpi=90, layout="constrained"))
 
 
 def _shown(figure: Any) -> "Figure":
-    figure.set_dpi(90)
     figure._repr_png_ = functools.partial(reports.png, figure)  # Jupyter's own hook comes only with pyplot
     return figure
 
@@ -187,4 +188,5 @@ def _unit_range(image: ArrayLike, signed: bool) -> np.ndarray:
 
 
 def _short(name: str) -> str:
+    name = name if len(name) <= 16 else name.partition(", ")[0]  # ImageNet lists synonyms
     return name if len(name) <= 16 else name[:15] + "…"

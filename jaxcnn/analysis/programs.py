@@ -32,7 +32,7 @@ def body_of(equation: JaxprEqn) -> ClosedJaxpr | None:
 def multiply_adds(program: ClosedJaxpr) -> dict[int, int | None]:
     """By layer number, those of its convolutions and matrix products; None if they depend on the data."""
     totals: dict[int, Any] = {}
-    running = set()
+    running: set[int] = set()
     for event in _events(program.jaxpr, 1):
         if isinstance(event, str):
             totals.setdefault(number := int(event[1:]), 0)

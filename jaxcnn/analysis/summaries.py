@@ -131,8 +131,8 @@ def summary(model: nn.Layer | Trained, input_shape: Example = None, *, depth: in
 
 
 def _batch_type(example: Example) -> jax.ShapeDtypeStruct:
-    shape = getattr(example, "shape", example)
-    is_shape = isinstance(shape, tuple | list) and all(isinstance(n, Integral) and n > 0 for n in shape)
+    shape: Any = getattr(example, "shape", example)
+    is_shape = isinstance(shape, tuple | list) and all(isinstance(n, Integral) and int(n) > 0 for n in shape)
     if not is_shape or len(shape) < 2:
         raise JaxcnnError(f"input_shape={shape!r} must be the shape of a batch, such as (1, 28, 28, 1).")
     if len(shape) == 3 and min(shape[:2]) >= 16 and shape[0] == shape[1] and shape[2] in (1, 3):
@@ -158,7 +158,8 @@ def _trace(model: nn.Layer, weights: Any, x: Any) -> tuple[ClosedJaxpr, dict[int
         rows[number] = LayerSummary(path, type(layer).__name__, outputs[0].shape, parameters, memory)
         return y, state
 
-    return jax.make_jaxpr(lambda x, weights: tapped(model, mark).apply(*weights, x)[0])(x, weights), rows
+    marked = tapped(model, mark)
+    return jax.make_jaxpr(lambda x, params, state: marked.apply(params, state, x)[0])(x, *weights), rows
 
 
 def _figures(part: LayerSummary | Summary) -> tuple[str, str, str]:

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+import jaxcnn
+from jaxcnn import analysis, nn
+from jaxcnn.data import ArraySplit, Augmentation, Preprocessing, from_arrays
+from jaxcnn.models import Trained
+
+NAMES = ("dark $^$", "light")  # matplotlib would fail on this as a formula
+IMAGES = np.array([10, 250, 100, 200], np.uint8).reshape(4, 1, 1, 1) * np.ones((4, 6, 6, 1), np.uint8)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """Says "light" for images brighter than mid-grey."""
+    model = nn.Sequential(conv=nn.Conv(2, 1, use_bias=False), pool=nn.GlobalAvgPool())
+    params = {"conv": {"kernel": np.array([-1, 1], np.float32).reshape(1, 1, 1, 2)}}
+    return Trained(model, params, {}, NAMES, Preprocessing((6, 6, 1), mean=0.5))
+
+
+def drawn(figure):
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    return [np.asarray(panel.images[-1].get_array()) for panel in figure.axes if panel.images]
+
+
+def test_kernels_keep_zero_in_the_middle():
+    kernel = np.array([0, 1, 2, 4], np.float32).reshape(2, 2, 1, 1) * np.array([1, -1])
+    first, second = drawn(analysis.plot_kernels(kernel))
+    assert first.ravel().tolist() == (1 - second).ravel().tolist() == [0.5, 0.625, 0.75, 1]
+
+
+def test_mistakes_come_worst_first(trained):
+    figure = analysis.plot_mistakes(trained, ArraySplit(IMAGES, np.array([1, 1, 1, 0])))
+    assert [round(image[0, 0] * 255) for image in drawn(figure)] == [10, 200, 100]
+    assert drawn(analysis.plot_mistakes(trained, ArraySplit(IMAGES, np.array([0, 1, 0, 1])))) == []
+
+
+def test_mistakes_match_classes_by_name(trained):
+    labels = np.array([1, 0, 1, 0])
+    data = from_arrays(IMAGES, labels, validation=(IMAGES, labels), classes=NAMES[::-1])
+    assert drawn(analysis.plot_mistakes(trained, data)) == []
+
+
+def test_confusion_has_true_classes_in_rows(trained):
+    (shares,) = drawn(analysis.plot_confusion(jaxcnn.evaluate(trained, (IMAGES, np.array([0, 0, 0, 1])))))
+    np.testing.assert_allclose(shares, [[2 / 3, 1 / 3], [0, 1]])
+
+
+def test_grad_cam_and_feature_maps_show_the_bright_half(trained):
+    image = np.zeros((6, 6, 1), np.uint8)
+    image[:3] = 255
+    np.testing.assert_allclose(drawn(analysis.plot_grad_cam(trained, image, 1))[0], image[..., 0] / 255)
+    given, dark, light = drawn(analysis.plot_feature_maps(trained, image, "conv"))
+    np.testing.assert_allclose([light, 1 - dark], [given, given])
+
+
+def test_augmented_rows_lie_under_their_originals():
+    images = np.random.default_rng(0).integers(0, 256, (4, 6, 6, 1), np.uint8)
+    data = from_arrays(images, [0, 1, 0, 1], validation=0)
+    panels = np.array(drawn(analysis.plot_augmented(data, Augmentation(flip=1.0), count=2, draws=1)))
+    np.testing.assert_array_equal(panels[2:], panels[:2, :, ::-1])
+
+
+def test_curves_draw_a_history():
+    figure = analysis.plot_curves([{"epoch": 1, "train_loss": 2.0, "val_loss": 3.0, "val_accuracy": None}])
+    drawn(figure)
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[2], [3]]
+
+
+def test_what_is_no_picture_is_refused(trained):
+    with pytest.raises(jaxcnn.ShapeError, match="kernel"):
+        analysis.plot_kernels(np.ones((4, 2)))
+    with pytest.raises(jaxcnn.ShapeError, match="feature maps"):
+        analysis.plot_feature_maps(trained, IMAGES[0], "pool")
