@@ -1,0 +1,52 @@
+"""Side-by-side timing, and the table that reports it."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+Contenders = Mapping[str, Callable[[], object]]
+
+
+def interleave(contenders: Contenders, rounds: int = 7, turn: float = 0.25) -> dict[str, float]:
+    """Each contender's median milliseconds per call. They take turns, so that noise hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for run in contenders.values():
+        run()
+        run()
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if sum(samples[name]) > 20:  # seconds; a contender this slow needs no more samples
+                continue
+            time.sleep(turn / 5)  # the previous contender's threads stop spinning
+            end = time.perf_counter() + turn
+            while (start := time.perf_counter()) < end:
+                run()
+                samples[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(times) for name, times in samples.items()}
+
+
+class Table:
+    """Prints a Markdown row per case: our times, and each peer's best mode with its ratio to our first."""
+
+    def __init__(self, title: str, ours: list[str], peers: list[str], unit: str = "ms") -> None:
+        self.ours, self.ratios = ours, {peer: [] for peer in peers}
+        columns = [title, *(f"{name}, {unit}" for name in (*ours, *peers))]
+        print("\n| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
+
+    def add(self, case: str, times: Mapping[str, float]) -> None:
+        """A peer's modes are named "peer/mode"."""
+        cells = [case, *(_round(times[name]) for name in self.ours)]
+        for peer, ratios in self.ratios.items():
+            best = min((name for name in times if name.split("/")[0] == peer), key=times.__getitem__)
+            ratios.append(times[best] / times[self.ours[0]])
+            mode = best.partition("/")[2]
+            cells.append(f"{_round(times[best])} ({ratios[-1]:.2f}×{mode and ', '}{mode})")
+        print("| " + " | ".join(cells) + " |", flush=True)
+
+    def close(self) -> None:
+        cells = [f"{statistics.geometric_mean(r):.2f}× (least {min(r):.2f}×)" for r in self.ratios.values()]
+        print("| " + " | ".join(["geometric mean", *[""] * len(self.ours), *cells]) + " |", flush=True)
+
+
+def _round(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
