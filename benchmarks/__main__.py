@@ -20,7 +20,7 @@ options = parser.parse_args()
 
 warnings.filterwarnings("ignore", module="torch|timm")
 torch.set_num_threads(CORES)
-print(f"{jax.devices()[0].device_kind}, {CORES} cores, {TARGET}; jax {jax.__version__}, torch {torch.__version__}")
+print(f"{CORES} cores, {TARGET}; jax {jax.__version__}, torch {torch.__version__}")
 if options.suite == "operators":
     operators.operators(options.seed, options.count)
 else:

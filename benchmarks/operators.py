@@ -13,7 +13,18 @@ from benchmarks.timing import Contenders, Table, interleave
 from jaxcnn import ops
 
 KINDS = ["3×3"] * 4 + ["1×1", "depthwise"] * 2
-KINDS += ["first", "strided", "large", "dilated", "grouped", "transposed", "1-D", "3-D", "max pool", "avg pool"]
+KINDS += [
+    "first",
+    "strided",
+    "large",
+    "dilated",
+    "grouped",
+    "transposed",
+    "1-D",
+    "3-D",
+    "max pool",
+    "avg pool",
+]
 WIDTHS = [16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512]
 
 
@@ -21,12 +32,18 @@ def draw(kind: str, chance: random.Random) -> dict:
     """Settings of this kind that hold a layer's usual amount of work and memory."""
     while True:
         rank = {"1-D": 1, "3-D": 3}.get(kind, 2)
-        side = chance.choice([[128, 500, 1024, 4000], [7, 8, 14, 16, 19, 28, 32, 38, 56, 64, 112], [8, 16, 24]][rank - 1])
+        side = chance.choice(
+            [[128, 500, 1024, 4000], [7, 8, 14, 16, 19, 28, 32, 38, 56, 64, 112], [8, 16, 24]][rank - 1]
+        )
         inputs, outputs = chance.choices(WIDTHS, k=2)
         case = {"window": 3, "stride": 1, "dilation": 1, "groups": 1}
         case |= {
             "1×1": {"window": 1},
-            "depthwise": {"window": chance.choice([3, 3, 5, 7]), "stride": chance.choice([1, 1, 2]), "groups": inputs},
+            "depthwise": {
+                "window": chance.choice([3, 3, 5, 7]),
+                "stride": chance.choice([1, 1, 2]),
+                "groups": inputs,
+            },
             "first": {"window": chance.choice([3, 5, 7]), "stride": chance.choice([1, 2])},
             "strided": {"stride": 2},
             "large": {"window": chance.choice([5, 7])},
@@ -49,25 +66,40 @@ def draw(kind: str, chance: random.Random) -> dict:
 def contenders(kind, shape, outputs, window, stride, dilation, groups) -> Contenders:
     rank, padding = len(shape) - 2, (window - 1) * dilation // 2
     channels = (outputs, shape[-1]) if kind == "transposed" else (shape[-1] // groups, outputs)
-    x, w = (np.random.default_rng(0).standard_normal(s, np.float32) for s in (shape, (window,) * rank + channels))
+    x, w = (
+        np.random.default_rng(0).standard_normal(s, np.float32) for s in (shape, (window,) * rank + channels)
+    )
     functional, settings = torch.nn.functional, {"stride": stride, "padding": padding}
     layout = lax.ConvDimensionNumbers(
-        *[(0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank)), (0, rank + 1, *range(1, rank + 1))]
+        *[
+            (0, rank + 1, *range(1, rank + 1)),
+            (rank + 1, rank, *range(rank)),
+            (0, rank + 1, *range(1, rank + 1)),
+        ]
     )
     if "pool" in kind:
-        name, start, reduce = ("max_pool", -np.inf, lax.max) if kind == "max pool" else ("avg_pool", 0.0, lax.add)
+        name, start, reduce = (
+            ("max_pool", -np.inf, lax.max) if kind == "max pool" else ("avg_pool", 0.0, lax.add)
+        )
         extra = {} if kind == "max pool" else {"count_include_pad": True}
         ours = functools.partial(getattr(ops, name), window=window, **settings, **extra)
         theirs = functools.partial(getattr(functional, f"{name}2d"), kernel_size=window, **settings)
         geometry = (1, window, window, 1), (1, stride, stride, 1), [(0, 0), *[(padding, padding)] * 2, (0, 0)]
         stock, arrays = lambda x: lax.reduce_window(x, start, reduce, *geometry), [x]
     elif kind == "transposed":
-        ours, theirs = (functools.partial(f, **settings) for f in (ops.conv_transpose, functional.conv_transpose2d))
+        ours, theirs = (
+            functools.partial(f, **settings) for f in (ops.conv_transpose, functional.conv_transpose2d)
+        )
         pairs = [(window - 1 - padding,) * 2] * 2
-        stock, arrays = functools.partial(lax.conv_transpose, strides=(2, 2), padding=pairs, transpose_kernel=True), [x, w]
+        stock, arrays = (
+            functools.partial(lax.conv_transpose, strides=(2, 2), padding=pairs, transpose_kernel=True),
+            [x, w],
+        )
     else:
         settings |= {"dilation": dilation, "groups": groups}
-        ours, theirs = (functools.partial(f, **settings) for f in (ops.conv, getattr(functional, f"conv{rank}d")))
+        ours, theirs = (
+            functools.partial(f, **settings) for f in (ops.conv, getattr(functional, f"conv{rank}d"))
+        )
         geometry = (stride,) * rank, [(padding, padding)] * rank, None, (dilation,) * rank, layout, groups
         stock, arrays = lambda x, w: lax.conv_general_dilated(x, w, *geometry), [x, w]
     cotangent = np.ones(jax.eval_shape(ours, *arrays).shape, np.float32)
@@ -101,7 +133,10 @@ def describe(kind, shape, outputs, **settings) -> str:
 
 def operators(seed: int, count: int) -> None:
     """torch.compile is left out: for a lone convolution or pool it calls the same library."""
-    table, chance = Table(f"operator (seed {seed})", ["jaxcnn"], ["PyTorch", "stock JAX"]), random.Random(seed)
+    table, chance = (
+        Table(f"operator (seed {seed})", ["jaxcnn"], ["PyTorch", "stock JAX"]),
+        random.Random(seed),
+    )
     for index in range(count):
         case = draw(KINDS[index % len(KINDS)], chance)
         table.add(describe(**case), interleave(contenders(**case), rounds=3, turn=0.08))

@@ -51,7 +51,9 @@ def _translate(layer: nn.Layer | None) -> torch.nn.Module:
             return torch.nn.LazyConvTranspose2d(layer.features, layer.window, layer.stride)
         case nn.Conv():
             padding = {"same": layer.window // 2, "valid": 0}.get(layer.padding, layer.padding)
-            return torch.nn.LazyConv2d(layer.features, layer.window, layer.stride, padding, bias=layer.use_bias)
+            return torch.nn.LazyConv2d(
+                layer.features, layer.window, layer.stride, padding, bias=layer.use_bias
+            )
         case nn.Dense():
             return torch.nn.LazyLinear(layer.features)
         case nn.BatchNorm():
@@ -91,7 +93,9 @@ class InFlax(linen.Module):
             case Skip():
                 return jnp.concatenate([x, self.run(layer.body, x, train)], -1)
             case nn.ConvTranspose():
-                return linen.ConvTranspose(layer.features, (layer.window,) * 2, (layer.stride,) * 2, dtype=x.dtype)(x)
+                return linen.ConvTranspose(
+                    layer.features, (layer.window,) * 2, (layer.stride,) * 2, dtype=x.dtype
+                )(x)
             case nn.Conv():
                 window = Window.over(x.shape[1:-1], layer.window, layer.stride, layer.padding, 1)
                 settings = {"feature_group_count": layer.groups, "use_bias": layer.use_bias, "dtype": x.dtype}
@@ -103,12 +107,22 @@ class InFlax(linen.Module):
             case nn.LayerNorm():
                 return linen.LayerNorm(dtype=x.dtype)(x)
             case nn.LayerScale():
-                return linen.Einsum((x.shape[-1],), "nhwc,c->nhwc", use_bias=False, kernel_init=linen.initializers.ones, dtype=x.dtype)(x)
+                return linen.Einsum(
+                    (x.shape[-1],),
+                    "nhwc,c->nhwc",
+                    use_bias=False,
+                    kernel_init=linen.initializers.ones,
+                    dtype=x.dtype,
+                )(x)
             case nn.SqueezeExcite():
-                gate = nn.Sequential(nn.Dense(layer.hidden), layer.activation, nn.Dense(x.shape[-1]), layer.gate)
+                gate = nn.Sequential(
+                    nn.Dense(layer.hidden), layer.activation, nn.Dense(x.shape[-1]), layer.gate
+                )
                 return x * self.run(gate, x.mean((1, 2), keepdims=True), train)
             case nn.MaxPool():
-                window = Window.over(x.shape[1:-1], layer.window, layer.stride or layer.window, layer.padding, 1)
+                window = Window.over(
+                    x.shape[1:-1], layer.window, layer.stride or layer.window, layer.padding, 1
+                )
                 return linen.max_pool(x, window.size, window.stride, window.padding)
             case nn.Dropout():
                 return linen.Dropout(layer.rate, deterministic=not train)(x)

@@ -8,13 +8,15 @@ from jaxcnn.errors import JaxcnnError, ShapeError
 from jaxcnn.ops.primitive import backend
 
 if TYPE_CHECKING:
-    from jaxcnn import data, models, reference, training
+    from jaxcnn import analysis, data, models, reference, training
+    from jaxcnn.analysis import summary
     from jaxcnn.models import load, pretrained
-    from jaxcnn.training import evaluate, fit
+    from jaxcnn.training import evaluate, fit, sweep
 
 __all__ = [
     "JaxcnnError",
     "ShapeError",
+    "analysis",
     "backend",
     "data",
     "evaluate",
@@ -25,10 +27,13 @@ __all__ = [
     "ops",
     "pretrained",
     "reference",
+    "summary",
+    "sweep",
     "training",
 ]
 
-_HOMES = {"load": "models", "pretrained": "models", "evaluate": "training", "fit": "training"}
+_HOMES = {"load": "models", "pretrained": "models", "summary": "analysis"}
+_HOMES |= dict.fromkeys(["evaluate", "fit", "sweep"], "training")
 
 
 def __getattr__(name: str) -> Any:

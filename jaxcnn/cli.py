@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,11 @@ app = typer.Typer(
 )
 Model = Annotated[str, Argument(help="A run's folder, a saved model, or a Hugging Face id.")]
 BatchSize = Annotated[int, Option(min=1, help="Images per call.")]
+Out = Annotated[Path | None, Option(help="The folder to write. By default a new one under runs/.")]
+Resume = Annotated[bool, Option("--resume", help="Continue in --out, or in the config's last folder.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=3.")
+]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -45,34 +51,49 @@ def main(arguments: Sequence[str] | None = None) -> None:
 @app.command()
 def train(
     config: Annotated[Path | None, Argument(help="A TOML file. Without one, a short offline demo.")] = None,
-    out: Annotated[Path | None, Option(help="The run's folder. By default a new one under runs/.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, or the last one.")] = False,
-    overrides: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=3.")
-    ] = None,
+    out: Out = None,
+    resume: Resume = False,
+    overrides: Overrides = None,
 ) -> None:
     """Train a model, and write its run's folder."""
-    from jaxcnn.config import read, train
+    _run("train", config, out, resume, overrides or ())
 
-    name = config.stem if config else "demo"
-    if resume:
-        out = (out or _last_run(config, name)).expanduser()
-        config = config or next(out.glob("config.toml"), None)
-    settings = read(config, overrides or ())
-    folder = out.expanduser() if out else _new_run(name)
-    print(printable(f"Training on {settings.data.path}, in {folder}"), flush=True)
-    try:
-        train(settings, folder, resume=resume)
-    except (KeyboardInterrupt, SystemExit):
-        if (folder / "config.toml").exists():
-            command = shlex.join(["jaxcnn", "train", "--out", str(folder), "--resume"])
-            print(printable(f"Stopped. To continue: {command}"), file=sys.stderr)
-        raise
-    finally:
-        if out is None:
-            with contextlib.suppress(OSError):
-                folder.rmdir()  # succeeds only if nothing was written
-    print(printable(f"The model is in {folder / 'model'}"))
+
+@app.command()
+def sweep(
+    config: Annotated[Path | None, Argument(help="A TOML file with a table named sweep.")] = None,
+    out: Out = None,
+    resume: Resume = False,
+    overrides: Overrides = None,
+) -> None:
+    """Train a model for each of many settings, rank them, and write the winner and its config."""
+    _run("sweep", config, out, resume, overrides or ())
+
+
+@app.command()
+def summary(
+    model: Annotated[str, Argument(help="A model's name, a config, a run, a saved model or a hub id.")],
+    shape: Annotated[str | None, Option(help="Of one example, as in 224,224,3 or 28x28x1.")] = None,
+    depth: Annotated[int | None, Option(min=1, help="Show only layers this near the top.")] = None,
+) -> None:
+    """Print each layer's output shape, parameters, multiply-adds, memory, receptive field and stride."""
+    from jaxcnn import analysis, config, models
+
+    if shape is not None and not re.fullmatch(r"\W*\d+([\Wx]+\d+)*\W*", shape.lower()):
+        raise JaxcnnError(f"--shape {shape} must list whole numbers, as in --shape 224,224,3.")
+    sizes = shape and tuple(map(int, re.findall(r"\d+", shape)))
+    network: Any
+    if model.lower().endswith(".toml"):
+        dataset, trained = config.running.load_inputs(settings := config.read(model))
+        network = config.running.build(settings, dataset, trained)[0]
+        sizes = sizes or dataset.preprocessing.shape
+    elif "/" in model or Path(model).exists():
+        network = _open(model)
+    else:
+        network = models.create(model)
+        if not sizes:
+            raise JaxcnnError(f"{model} takes inputs of any size. Give one, as in --shape 224,224,3.")
+    print(analysis.summary(network, (1, *sizes) if sizes else None, depth=depth))
 
 
 @app.command()
@@ -123,6 +144,34 @@ def export(model: Model, file: Annotated[Path, Argument(help="The file to write.
     print(printable(f"Wrote {file}"))
 
 
+def _run(command: str, file: Path | None, out: Path | None, resume: bool, overrides: Sequence[str]) -> None:
+    from jaxcnn import config
+
+    name = file.stem if file else "demo" if command == "train" else command
+    if resume:
+        out = (out or _last_run(file, name)).expanduser()
+        file = file or next(out.glob("config.toml"), None)
+    settings = config.read(file, overrides)
+    folder = out.expanduser() if out else _new_run(name)
+    print(printable(f"Training on {settings.data.path}, in {folder}"), flush=True)
+    try:
+        if command == "train":
+            config.train(settings, folder, resume=resume)
+        else:
+            print(result := config.sweep(settings, folder, resume=resume))
+            print(printable(f"The best of {len(result.members)} has its config in {folder / 'best.toml'}"))
+    except (KeyboardInterrupt, SystemExit):
+        if (folder / "config.toml").exists():
+            again = shlex.join(["jaxcnn", command, "--out", str(folder), "--resume"])
+            print(printable(f"Stopped. To continue: {again}"), file=sys.stderr)
+        raise
+    finally:
+        if out is None:
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # succeeds only if nothing was written
+    print(printable(f"The model is in {folder / 'model'}"))
+
+
 def _open(name: str) -> "Trained":
     from jaxcnn import models
 
@@ -147,7 +196,7 @@ def _new_run(name: str) -> Path:
 
 
 def _last_run(config: Path | None, name: str) -> Path:
-    if config and config.with_name("run.json").exists():
+    if config and any(config.with_name(marker).exists() for marker in ("run.json", "sweep.json")):
         return config.parent
     if not (runs := _numbered_runs(name)):
         raise JaxcnnError(f"there is no {RUNS / name}-N to resume. Name the run's folder with --out.")

@@ -1,12 +1,15 @@
 """Users' text, kept as text in a terminal, in CSV and in HTML."""
 
 import html
+import unicodedata
 from collections.abc import Sequence
+
+_UNSAFE = "Cc", "Cs", "Zl", "Zp"  # controls, halves of surrogate pairs, and line breaks
 
 
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNSAFE else c for c in text)
 
 
 def csv_cell(text: str) -> str:

@@ -110,6 +110,31 @@ def test_the_finetune_config_takes_a_folder_and_a_saved_model(tmp_path):
     np.testing.assert_array_equal(new.params["conv0"]["kernel"], old.params["conv0"]["kernel"])
 
 
+SWEEP = """
+[sweep]
+samples = 2
+seeds = 2
+grid = { model.layers.0.features = [3], "optimizer.name" = ["SGD"] }
+random = { optimizer.learning_rate = { log_uniform = [0.01, 0.1] }, train.label_smoothing = [0, 0.1] }
+"""
+
+
+def test_a_sweep_writes_a_config_that_makes_its_winner_again(tmp_path):
+    (tmp_path / "sweep.toml").write_text(CONFIG + SWEEP)
+    table = output_of("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "sweep")
+    assert "optimizer.learning_rate" in table
+    assert output_of("sweep", "--out", tmp_path / "sweep", "--resume") == table
+    output_of("train", tmp_path / "sweep/best.toml", "--out", tmp_path / "again")
+    winner, again = (jaxcnn.load(tmp_path / name / "model").params["conv0"] for name in ("sweep", "again"))
+    assert winner["kernel"].shape[-1] == 3
+    np.testing.assert_allclose(winner["kernel"], again["kernel"], atol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["tiny.toml", "runs/tiny-1", "lenet5 --shape 28x28x1"])
+def test_summary(model):
+    assert ("61,706" if "lenet" in model else "146") in output_of("summary", *model.split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -123,6 +148,15 @@ def test_the_finetune_config_takes_a_folder_and_a_saved_model(tmp_path):
         ("train --resume", "--out"),
         ("train missing.toml", "missing.toml"),
         ("train photos", "Name a TOML file"),
+        ("train tiny.toml --set sweep.seeds=2", "jaxcnn sweep"),
+        ("sweep tiny.toml", "[sweep] table"),
+        ("sweep tiny.toml --set sweep.grid.lr=[1,2]", "Did you mean 'optimizer.learning_rate'"),
+        ("sweep tiny.toml --set sweep.grid.optimizer.momentum=[0.5,2]", "optimizer.momentum = 2"),
+        ("sweep tiny.toml --set sweep.grid.optimizer.momentum=0.5", "should list the values"),
+        ("sweep tiny.toml --set sweep.grid.train.seed=[1,2]", "sweep.seeds"),
+        ("sweep tiny.toml --set sweep.grid.model.layers.9.rate=[0]", "names nothing"),
+        ("summary lenet5", "--shape"),
+        ("summary lenet5 --shape big", "whole numbers"),
         ("predict runs/tiny-1 missing.png", "missing.png"),
         ("evaluate runs/tiny-1 fashion_mnist_sample", "not among the 2 classes"),
     ],

@@ -23,5 +23,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)\s]*\)", re.sub(r"(?s)`+.*?`+", "", page.read_text("utf-8")))
+    links = re.findall(
+        r"\]\((?!https?:|#)([^)#\s]+)[^)\s]*\)", re.sub(r"(?s)`+.*?`+", "", page.read_text("utf-8"))
+    )
     assert [link for link in links if not (page.parent / link).exists()] == []

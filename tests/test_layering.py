@@ -27,7 +27,7 @@ def test_imports_point_down():
     found = set(imports())
     assert {(a, b) for a, b in found if TOP_DOWN.index(a) > TOP_DOWN.index(b)} == set()
     assert {a for a, b in found if b == "kernels"} == {"ops", "kernels"}
-    assert {b for a, b in found if a == "reference"} <= {"reference", "errors"}
+    assert {b for a, b in found if a == "reference"} <= {"reference", "errors", "window"}
 
 
 def test_importing_is_light_and_changes_no_setting():

@@ -3,5 +3,6 @@
 from jaxcnn.config.reading import read
 from jaxcnn.config.running import train
 from jaxcnn.config.schema import Config
+from jaxcnn.config.sweeping import sweep
 
-__all__ = ["Config", "read", "train"]
+__all__ = ["Config", "read", "sweep", "train"]

@@ -9,12 +9,12 @@ from typing import Any
 
 import pydantic
 
-from jaxcnn.config.schema import Config
+from jaxcnn.config.schema import Config, Sweep
 from jaxcnn.data.named import NAMES
 from jaxcnn.errors import JaxcnnError
 
 MAX_BYTES = 2**20
-_KEYS = list(Config().flat())
+_KEYS = list(Config(sweep=Sweep()).flat())
 _PATHS = "data.path", "model.pretrained"
 _TEXTS = *_PATHS, "data.label_column"  # a folder may be named 2024, or none
 _MODEL_SOURCES = "name", "layers", "pretrained"
@@ -32,6 +32,11 @@ def read(path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = 
     tables = {} if path is None else _parse(Path(path).expanduser())
     for override in overrides:
         _apply(override, tables)
+    return checked(tables)
+
+
+def checked(tables: dict[str, Any]) -> Config:
+    """The config that these tables spell."""
     try:
         return Config.model_validate(tables)
     except pydantic.ValidationError as error:
@@ -75,8 +80,8 @@ def _apply(override: str, tables: dict[str, Any]) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise JaxcnnError(f"--set {override} has no value. Write key=value, as in --set train.epochs=3.")
-    if key not in _KEYS and not key.startswith("model.options."):
-        raise JaxcnnError(_unknown_key(key))
+    if key not in _KEYS and not key.startswith(("model.options.", "sweep.grid.", "sweep.random.")):
+        raise JaxcnnError(unknown_key(key))
     *parents, name = key.split(".")
     table = tables
     for parent in parents:
@@ -108,14 +113,15 @@ def _explain(problem: Any) -> str:
     key, value = ".".join(map(str, problem["loc"][:2])), problem["input"]
     if problem["type"] == "extra_forbidden":
         inner = isinstance(value, dict) and value and "." not in key  # a misspelt section
-        return _unknown_key(f"{key}.{next(iter(value))}" if inner else key)
+        return unknown_key(f"{key}.{next(iter(value))}" if inner else key)
     if problem["type"] == "model_type":
         return f"{key} should be a table. Write [{key}] above its keys, such as {_nearest(key + '.name')}."
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return f"{key} {reason}." if isinstance(value, dict) else f"{key} = {value!r} {reason}."
 
 
-def _unknown_key(key: str) -> str:
+def unknown_key(key: str) -> str:
+    """The message for a key that no table has."""
     section, _, name = key.partition(".")
     option = f" An option of the model goes in model.options.{name}." if section == "model" and name else ""
     return f"unknown key {key!r}. Did you mean {_nearest(key)!r}?{option}"

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxcnn import data, models, nn
 from jaxcnn.config import schema
 from jaxcnn.config.reading import read
+from jaxcnn.errors import JaxcnnError
 from jaxcnn.training import Run, fit, folder, identity, make_optimizer
 
 # These change no result. The data and the starting weights may move: `fit` compares what they hold.
@@ -23,29 +22,35 @@ def train(
     config: schema.Config, out: str | os.PathLike[str] | None = None, *, resume: bool = False, **options: Any
 ) -> Run:
     """Make the run that a config describes. `options`, such as a callback, go to `fit`."""
-    if out is not None and (Path(out) / "run.json").exists():  # refuse before the data is read
-        _check_resume(config, Path(out), resume)
-    augment = data.Augmentation(**config.augment.model_dump())
-    model: nn.Layer | models.Trained
-    if config.model.pretrained:
-        model = models.open_model(config.model.pretrained)
-        dataset = load_data(config.data, model)
-        if dataset.classes is None or model.classes != dataset.classes:
-            key = jax.random.key(config.train.seed)
-            model = model.with_head(dataset.classes, key=key, outputs=_outputs(dataset))
-    else:
-        build_model(config.model, 2)  # likewise
-        dataset = load_data(config.data)
-        model = build_model(config.model, _outputs(dataset))
-    return fit(
-        model,
-        dataset,
-        lambda steps: make_optimizer(**config.optimizer.model_dump(), steps=steps),
-        augment=augment,
-        out=out,
-        resume=resume,
-        config=config.to_toml(),
-        **config.train.model_dump() | options,
+    if config.sweep is not None:
+        raise JaxcnnError("this config has a [sweep] table. Run it with jaxcnn sweep, or take the table out.")
+    check_folder(config, out, "run", resume)
+    dataset, trained = load_inputs(config)
+    model, optimizer, arguments = build(config, dataset, trained)
+    arguments |= {"out": out, "resume": resume, "config": config.to_toml()}
+    return fit(model, dataset, optimizer, **arguments | options)
+
+
+def load_inputs(config: schema.Config) -> tuple[data.Dataset, models.Trained | None]:
+    """The data, and any weights to start from, with a head that suits the data."""
+    if not config.model.pretrained:
+        build_model(config.model, 2)  # refuse a mistake before the data is read
+        return load_data(config.data), None
+    trained = models.open_model(config.model.pretrained)
+    dataset = load_data(config.data, trained)
+    if dataset.classes is None or trained.classes != dataset.classes:
+        trained = trained.with_head(dataset.classes, outputs=_outputs(dataset))
+    return dataset, trained
+
+
+def build(
+    config: schema.Config, dataset: data.Dataset, trained: models.Trained | None
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, the optimiser and the other arguments of `fit`. The config's numbers may be traced."""
+    return (
+        trained or build_model(config.model, _outputs(dataset)),
+        lambda steps: make_optimizer(**dict(config.optimizer), steps=steps),
+        {"augment": data.Augmentation(**dict(config.augment)), **dict(config.train)},
     )
 
 
@@ -78,10 +83,13 @@ def _outputs(dataset: data.Dataset) -> int:
     return 1 if shape in ((), dataset.preprocessing.shape[:-1]) and len(shape) != 1 else shape[-1]
 
 
-def _check_resume(config: schema.Config, out: Path, resume: bool) -> None:
+def check_folder(config: schema.Config, out: str | os.PathLike[str] | None, kind: str, resume: bool) -> None:
+    """Refuse, before the data is read, a folder that holds another "run" or "sweep"."""
+    if out is None or not ((path := Path(out).expanduser()) / f"{kind}.json").exists():
+        return
     if not resume:
-        raise folder.already_a_run(out)
-    if (out / "config.toml").exists():
+        raise folder.already_there(path, kind)
+    if (path / "config.toml").exists():
         binding = {key: value for key, value in config.flat().items() if key not in _FREE_ON_RESUME}
-        if changes := identity.changes(read(out / "config.toml").flat(), binding):
-            raise folder.cannot_resume(out, changes)
+        if changes := identity.changes(read(path / "config.toml").flat(), binding):
+            raise folder.cannot_resume(path, changes)

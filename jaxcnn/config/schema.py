@@ -121,18 +121,31 @@ class Train(Section):
     tensorboard: bool = False
 
 
+class Sweep(Section):
+    """The arguments of `sweep`. `grid` and `random` hold keys of the other tables."""
+
+    seeds: Count | list[Whole] = 1
+    samples: Count | None = None
+    halving: Annotated[Count, Field(ge=2)] | None = None
+    keep: Count = 5
+    grid: dict[str, Any] = {}
+    random: dict[str, Any] = {}
+
+
 class Config(Section):
-    """A whole run."""
+    """A whole run, or a sweep of runs."""
 
     data: Data = Data()
     model: Model = Model()
     optimizer: Optimizer = Optimizer()
     augment: Augment = Augment()
     train: Train = Train()
+    sweep: Sweep | None = None
 
     def flat(self) -> dict[str, Any]:
         """Each value under its dotted key, such as `train.epochs`."""
-        return {f"{name}.{key}": v for name, table in self.model_dump().items() for key, v in table.items()}
+        tables = self.model_dump().items()
+        return {f"{name}.{key}": value for name, table in tables for key, value in (table or {}).items()}
 
     def to_toml(self) -> str:
         """The config with every default written out."""

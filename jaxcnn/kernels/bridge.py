@@ -107,7 +107,7 @@ class _Notice(event.Listener):
 
     def on_start(self, event: Any) -> None:
         if not self.given:
-            print("jaxcnn: compiling the CPU kernels, which takes about 20 s, once.", file=sys.stderr)
+            print("jaxcnn: compiling the CPU kernels, which takes about 10 s, once.", file=sys.stderr)
         self.given = True
 
     def on_end(self, event: Any) -> None:

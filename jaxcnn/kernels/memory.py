@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numba
 import numpy as np
@@ -28,7 +28,9 @@ class Pointer(types.CPointer):
 register_model(Pointer)(models.PointerModel)
 
 if TYPE_CHECKING:
-    Floats = Ints = Words = Any
+    Floats: TypeAlias = Any
+    Ints: TypeAlias = Any
+    Words: TypeAlias = Any
 else:
     Floats, Ints, Words = Pointer(types.float32), Pointer(types.int32), Pointer(types.int64)
 
@@ -78,11 +80,11 @@ def builtin(name: Any, typed: Any, emit: Callable[..., Any]) -> None:
         return context.get_dummy_value() if typed.return_type == types.none else value
 
 
-def instruction(typed: Any, name: Any = None) -> Callable[[Any], Any]:
-    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function of numba code or an operator."""
+def instruction(result: Any, *args: Any, name: Any = None) -> Callable[[Any], Any]:
+    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function or operator of these types."""
 
     def define(emit: Callable[..., Any]) -> Any:
-        builtin(name or emit, typed, lambda _, builder, *values: emit(builder, *values))
+        builtin(name or emit, result(*args), lambda _, builder, *values: emit(builder, *values))
         return emit
 
     return define
@@ -110,7 +112,7 @@ def routine(function: Any, inline: bool = False) -> Any:
 inline = functools.partial(routine, inline=True)
 
 for _pointer in (Floats, Ints, Words):
-    instruction(_pointer(_pointer, types.int64), operator.add)(lambda builder, p, n: builder.gep(p, [n]))
+    instruction(_pointer, _pointer, types.int64, name=operator.add)(lambda builder, p, n: builder.gep(p, [n]))
 
 
 @intrinsic
@@ -153,7 +155,7 @@ def call(_: Any, function: Any, args: Any) -> Any:
     return types.int64(types.int64, types.UniTuple(types.int64, len(args))), emit
 
 
-@instruction(types.int64(Words, types.int64))
+@instruction(types.int64, Words, types.int64)
 def fetch_add(builder: Any, counter: Any, amount: Any) -> Any:
     """Add atomically, and return the value from before."""
     return builder.atomic_rmw("add", counter, amount, "acq_rel")

@@ -32,7 +32,7 @@ def apply_epilogue(
     y: Floats,
 ) -> None:
     channels, first = plan.rows.channels, task * plan.rows.share
-    count, at = min(plan.rows.share, plan.rows.count - first), first * channels
+    count, at = min(plan.rows.share, plan.rows.length - first), first * channels
     finish(x + at, channels, y + at, channels, count, channels, plan.steps, mean, gain, bias, residual + at)
 
 
@@ -58,7 +58,7 @@ def undo_activation(
     parts: Floats,
 ) -> None:
     channels, first = plan.rows.channels, task * plan.rows.share
-    pitch, end = (channels + LANES - 1) // LANES * LANES, min(first + plan.rows.share, plan.rows.count)
+    pitch, end = (channels + LANES - 1) // LANES * LANES, min(first + plan.rows.share, plan.rows.length)
     has_residual, activation, sums = plan.steps.residual, plan.steps.activation, parts + 2 * task * pitch
     for row in range(first, end, BLOCK):
         for c in range(0, channels, LANES):
@@ -122,7 +122,7 @@ def undo_normalising(
     result: Floats,
 ) -> None:
     channels = plan.channels
-    for row in range(task * plan.share, min((task + 1) * plan.share, plan.count)):
+    for row in range(task * plan.share, min((task + 1) * plan.share, plan.length)):
         for c in range(0, channels, LANES):
             at, count = row * channels, channels - c
             value = load(inner + (at + c), count) * load(gain + c, count)

@@ -5,7 +5,7 @@ the input and the windows that hold it. Padding is just an absent link.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -144,7 +144,7 @@ def max_pool_grad(
     return _run(route_to_maxima, plan, window, operands, [shape])[0]
 
 
-def _run(function: object, plan: Plan, window: Window, operands: list, shapes: list[Shape]) -> list[Array]:
+def _run(function: Any, plan: Plan, window: Window, operands: list, shapes: list[Shape]) -> list[Array]:
     tasks, scratch = ceil_div(plan.lines, plan.share), 2 * math.prod(window.size[:-1])
     return list(launch(function, plan, operands, shapes, tasks=tasks, scratch=scratch))
 

@@ -15,7 +15,7 @@ BLOCK = 8  # rows that are summed in registers; as many streams as a prefetcher 
 class Rows(NamedTuple):
     """An array as rows of channels, of which each task takes `share`."""
 
-    count: int
+    length: int
     channels: int
     share: int
 
@@ -25,17 +25,17 @@ class Rows(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return ceil_div(self.count, self.share)
+        return ceil_div(self.length, self.share)
 
 
 @kernel
 def add_rows(task: int, memo: Ints, scratch: Floats, plan: Rows, x: Floats, total: Floats) -> None:
     """Here a task's share is of the columns."""
     first, end = task * plan.share, min((task + 1) * plan.share, plan.channels)
-    for row in range(0, plan.count, BLOCK):
+    for row in range(0, plan.length, BLOCK):
         for c in range(first, end, LANES):
             value = splat(0)
-            for i in range(row, min(row + BLOCK, plan.count)):
+            for i in range(row, min(row + BLOCK, plan.length)):
                 value += load(x + (i * plan.channels + c), end - c)
             store(total + c, value + load(total + c, end - c) if row else value, end - c)
 
@@ -62,9 +62,9 @@ def merge(means: Floats, squares: Floats, seen: int, mean: Vector, square: Vecto
 
 @kernel
 def measure(task: int, memo: Ints, scratch: Floats, plan: Rows, x: Floats, parts: Floats) -> None:
-    """The moments of some rows. They are taken about the array's first row, so a large mean costs no digits."""
+    """The moments of some rows, taken about the array's first row so that a large mean costs no digits."""
     channels, first = plan.channels, task * plan.share
-    pitch, end = (channels + LANES - 1) // LANES * LANES, min(first + plan.share, plan.count)
+    pitch, end = (channels + LANES - 1) // LANES * LANES, min(first + plan.share, plan.length)
     means = parts + 2 * task * pitch
     for row in range(first, end, 2 * BLOCK):
         count = min(2 * BLOCK, end - row)
@@ -93,14 +93,14 @@ def combine(
 ) -> None:
     channels = plan.channels
     pitch = (channels + LANES - 1) // LANES * LANES
-    for part in range((plan.count + plan.share - 1) // plan.share):
+    for part in range((plan.length + plan.share - 1) // plan.share):
         seen = part * plan.share
         for c in range(0, channels, LANES):
-            source, count = parts + (2 * part * pitch + c), min(plan.share, plan.count - seen)
+            source, count = parts + (2 * part * pitch + c), min(plan.share, plan.length - seen)
             merge(scratch + c, scratch + (pitch + c), seen, load(source), load(source + pitch), count)
     for c in range(0, channels, LANES):
         store(mean + c, load(x + c, channels - c) + load(scratch + c), channels - c)
-        store(variance + c, load(scratch + (pitch + c)) * (1 / plan.count), channels - c)
+        store(variance + c, load(scratch + (pitch + c)) * (1 / plan.length), channels - c)
 
 
 def moments(x: Array) -> tuple[Array, Array]:

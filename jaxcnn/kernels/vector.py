@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -29,7 +29,8 @@ class Lanes(types.Type):
 register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.llvm_type))
 
 if TYPE_CHECKING:
-    Vector = Mask = Any
+    Vector: TypeAlias = Any
+    Mask: TypeAlias = Any
 else:
     Vector, Mask = Lanes("Vector", FLOATS), Lanes("Mask", BITS)
 Int, Nothing = types.int64, types.none
@@ -56,7 +57,7 @@ def _llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 def _define(name: Any, result: Any, emit: Callable[..., Any]) -> None:
     for pair in [(Vector, Vector), (Vector, types.float64), (types.float64, Vector)]:
-        instruction(result(*pair), name)(lambda b, x, y: emit(b, _vector(b, x), _vector(b, y)))
+        instruction(result, *pair, name=name)(lambda b, x, y: emit(b, _vector(b, x), _vector(b, y)))
 
 
 for _name, _method in [("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")]:
@@ -64,32 +65,32 @@ for _name, _method in [("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("true
         _define(_operator, Vector, functools.partial(getattr(ir.IRBuilder, _method), flags=FUSABLE))
 for _operator, _sign in [(operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.eq, "==")]:
     _define(_operator, Mask, functools.partial(lambda sign, b, x, y: b.fcmp_ordered(sign, x, y), _sign))
-instruction(Mask(Mask, Mask), operator.and_)(ir.IRBuilder.and_)
-instruction(Mask(Mask), operator.invert)(lambda builder, mask: builder.xor(mask, BITS([1] * LANES)))
-instruction(Vector(Vector), abs)(lambda builder, x: _llvm(builder, f"fabs.v{LANES}f32", FLOATS, x))
+instruction(Mask, Mask, Mask, name=operator.and_)(ir.IRBuilder.and_)
+instruction(Mask, Mask, name=operator.invert)(lambda builder, mask: builder.xor(mask, BITS([1] * LANES)))
+instruction(Vector, Vector, name=abs)(lambda builder, x: _llvm(builder, f"fabs.v{LANES}f32", FLOATS, x))
 
 
-@instruction(Vector(types.float64))
-@instruction(Vector(Int))
+@instruction(Vector, types.float64)
+@instruction(Vector, Int)
 def splat(builder: Any, number: Any) -> Any:
     """A number in every lane."""
     return _vector(builder, number)
 
 
-@instruction(Vector(Mask, Vector, Vector))
-@instruction(Vector(Mask, Vector, types.float64))
-@instruction(Vector(Mask, types.float64, Vector))
-@instruction(Vector(Mask, types.float64, types.float64))
+@instruction(Vector, Mask, Vector, Vector)
+@instruction(Vector, Mask, Vector, types.float64)
+@instruction(Vector, Mask, types.float64, Vector)
+@instruction(Vector, Mask, types.float64, types.float64)
 def where(builder: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return builder.select(mask, _vector(builder, chosen), _vector(builder, otherwise))
 
 
-@instruction(Vector(Vector))
+@instruction(Vector, Vector)
 def nearest_whole(builder: Any, x: Any) -> Any:
     return _llvm(builder, f"rint.v{LANES}f32", FLOATS, x)
 
 
-@instruction(Vector(Vector))
+@instruction(Vector, Vector)
 def power_of_two(builder: Any, whole: Any) -> Any:
     """`2 ** whole`, by writing the exponent's bits."""
     info = np.finfo(np.float32)
@@ -105,8 +106,8 @@ def _as_vector(builder: Any, pointer: Any) -> Any:
     return builder.bitcast(pointer, FLOATS.as_pointer())
 
 
-@instruction(Vector(Floats))
-@instruction(Vector(Floats, Int))
+@instruction(Vector, Floats)
+@instruction(Vector, Floats, Int)
 def load(builder: Any, pointer: Any, count: Any = None) -> Any:
     """A vector from memory. With a `count` below `LANES`, the other lanes are zero and are not read."""
     pointer = _as_vector(builder, pointer)
@@ -122,8 +123,8 @@ def load(builder: Any, pointer: Any, count: Any = None) -> Any:
     return builder.load(result)
 
 
-@instruction(Nothing(Floats, Vector))
-@instruction(Nothing(Floats, Vector, Int))
+@instruction(Nothing, Floats, Vector)
+@instruction(Nothing, Floats, Vector, Int)
 def store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
     """Write a vector, or no more than its first `count` lanes."""
     pointer = _as_vector(builder, pointer)
@@ -147,7 +148,7 @@ def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _llvm(builder, f"fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-@instruction(Nothing(Floats, Ints, Int, Ints, Int, Floats, Int, Floats, Int, Int, Int, Int))
+@instruction(Nothing, Floats, Ints, Int, Ints, Int, Floats, Int, Floats, Int, Int, Int, Int)
 def multiply_panel(
     builder: Any, a: Any, rows: Any, row_count: Any, taps: Any, depth: Any, *rest: Any
 ) -> None:
@@ -212,7 +213,7 @@ def both_sides(*factors: np.ndarray) -> Any:
             vectors = [_weighted_sum(builder, row.tolist(), vectors) for row in factor]
         return vectors
 
-    @instruction(Nothing(Floats, Int, Int, Floats, Int, Int))
+    @instruction(Nothing, Floats, Int, Int, Floats, Int, Int)
     def transform(builder: Any, source: Any, down: Any, across: Any, target: Any, *steps: Any) -> None:
         inputs = range(factors[-1].shape[1])
         rows = [

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jax import Array
-
 from jaxcnn import nn
+from jaxcnn.nn.layer import is_off
 
 Layers = dict[str, nn.Layer]
 
@@ -34,12 +33,12 @@ def numbered(prefix: str, layers: Iterable[nn.Layer], start: int = 0) -> Layers:
 
 def classifier(num_classes: int, dropout: float) -> Layers:
     """The end of a model: dropout, if any, and the head."""
-    return ({} if _is_off(dropout) else {"dropout": nn.Dropout(dropout)}) | {"head": nn.Dense(num_classes)}
+    return ({} if is_off(dropout) else {"dropout": nn.Dropout(dropout)}) | {"head": nn.Dense(num_classes)}
 
 
 def with_stochastic_depth(model: nn.Sequential, rate: float) -> Any:
     """The model with each residual block skipped in training at a rate that rises to `rate` at the last."""
-    if _is_off(rate):
+    if is_off(rate):
         return model
     blocks: list[str] = []
 
@@ -55,7 +54,3 @@ def with_stochastic_depth(model: nn.Sequential, rate: float) -> Any:
         return layer.with_children({**layer.children, "drop": drop})
 
     return nn.map_layers(add_drop, nn.map_layers(note, model))
-
-
-def _is_off(rate: float | Array) -> bool:
-    return not isinstance(rate, Array) and rate == 0  # a sweep's rate is traced, and could be anything

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import os
-import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -107,6 +106,4 @@ def _write_csv(predictions: Iterator[Prediction], stream: TextIO) -> None:
 
 
 def _cell(text: str) -> str:
-    # CSV may go to a terminal. Other names stay exact, such as a screenshot's with its narrow space.
-    has_controls = any(unicodedata.category(letter) in ("Cc", "Cs") for letter in text)
-    return csv_cell(printable(text) if has_controls else text)
+    return csv_cell(printable(text))  # CSV may go to a terminal

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.nn.layer import BuiltIn, Tree, check_range
+from jaxcnn.nn.layer import BuiltIn, Tree, check_range, is_off
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.window import Shape
 
@@ -29,7 +29,7 @@ class Dropout(BuiltIn):
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
-        if not train or (not isinstance(self.rate, Array) and self.rate == 0):
+        if not train or is_off(self.rate):
             return x, state
         if key is None:
             raise JaxcnnError(f"{type(self).__name__} is random in training. Pass key=jax.random.key(...).")

@@ -123,5 +123,10 @@ def check_range(name: str, value: Any, low: float, high: float) -> None:
         raise JaxcnnError(f"{name}={value!r} must be a number from {low} to {high}.")
 
 
+def is_off(rate: Any) -> bool:
+    """Whether a setting is known to be zero or absent. A traced one could be anything."""
+    return not isinstance(rate, Array) and not rate
+
+
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value

@@ -6,13 +6,17 @@ from jaxcnn.training.loop import Diverged
 from jaxcnn.training.losses import cross_entropy, squared_error
 from jaxcnn.training.optimisers import kernels, make_optimizer, make_schedule, scale_by_path
 from jaxcnn.training.step import Trainer, TrainState
+from jaxcnn.training.sweeps import LogUniform, Sweep, Uniform, sweep
 
 __all__ = [
     "Diverged",
     "Evaluation",
+    "LogUniform",
     "Run",
+    "Sweep",
     "TrainState",
     "Trainer",
+    "Uniform",
     "cross_entropy",
     "evaluate",
     "fit",
@@ -21,4 +25,5 @@ __all__ = [
     "make_schedule",
     "scale_by_path",
     "squared_error",
+    "sweep",
 ]

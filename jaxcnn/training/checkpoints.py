@@ -1,6 +1,7 @@
 """Checkpoints: numbered Orbax folders, of which the highest is the one to resume from."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def save(folder: Path, tree: Any, progress: dict[str, Any]) -> None:
     folder.mkdir(exist_ok=True)
     _keep_only(folder, newest)  # what a killed process left may be what fills the disk
     items = ocp.args.Composite(
-        arrays=ocp.args.StandardSave(_flat(tree)), progress=ocp.args.JsonSave(progress)
+        arrays=ocp.args.StandardSave(flatten(tree)), progress=ocp.args.JsonSave(progress)
     )
     try:
         with _checkpointer() as checkpointer:
@@ -39,21 +40,28 @@ def restore(folder: Path, like: Any) -> tuple[Any, dict[str, Any]]:
     """The newest checkpoint's arrays, in a tree shaped as `like`, and its JSON object."""
     import orbax.checkpoint as ocp
 
-    path, wanted = folder.absolute() / str(latest(folder)), _flat(like)
+    path, wanted = folder.absolute() / str(latest(folder)), flatten(like)
     items = ocp.args.Composite(arrays=ocp.args.StandardRestore(wanted), progress=ocp.args.JsonRestore())
     try:
         with _checkpointer() as checkpointer:
             stored = checkpointer.restore(path, items)
     except Exception as error:  # Orbax raises plain Exceptions too
         raise JaxcnnError(f"the checkpoint {path} is damaged, or belongs to another run: {error}") from error
-    leaves = [
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
-        for leaf, array in zip(jax.tree.leaves(like), (stored.arrays[name] for name in wanted), strict=True)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves), stored.progress
+    return unflatten(stored.arrays, like), stored.progress
 
 
-def _flat(tree: Any) -> dict[str, np.ndarray]:
+def unflatten(arrays: Mapping[str, Any], like: Any) -> Any:
+    """What `flatten` gave, as a tree shaped as `like`."""
+
+    def restored(path: str, leaf: Any) -> Any:
+        array = arrays[path.replace("/", ".")]
+        return jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array
+
+    return paths.map_paths(restored, like)
+
+
+def flatten(tree: Any) -> dict[str, np.ndarray]:
+    """The leaves by name, on the host."""
     # Host arrays record no devices, so they restore onto any number of them.
     return {
         path.replace("/", "."): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)

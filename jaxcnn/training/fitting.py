@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Callable
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -19,7 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxcnn import nn
 from jaxcnn.data import Augmentation
-from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
 from jaxcnn.nn.layer import check_count, check_range
 from jaxcnn.training import identity, paths, reports
@@ -28,12 +26,11 @@ from jaxcnn.training.evaluation import Evaluation, Scorer, default_loss
 from jaxcnn.training.feeds import Feed
 from jaxcnn.training.folder import RunFolder
 from jaxcnn.training.loop import Loop
-from jaxcnn.training.losses import Loss, cross_entropy
+from jaxcnn.training.losses import Loss
 from jaxcnn.training.reports import Row
-from jaxcnn.training.step import Batch, Trainer, TrainState, Weights, is_float
+from jaxcnn.training.step import Trainer, TrainState, Weights
 from jaxcnn.training.task import Task, make_task
-
-Augment = Callable[[Array, Array, Array], Batch]
+from jaxcnn.training.trainers import Augment, make_trainer, metric_to_monitor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,38 +101,39 @@ def fit(
         if count is not None or name != "patience":
             check_count(name, count)
     check_range("seed", seed, 0, 2**32 - 1)
-    check_range("average", average or 0, 0, 1)
     check_range("checkpoint_minutes", checkpoint_minutes, 0, math.inf)
     if out is None and (resume or tensorboard):
         raise JaxcnnError("resume and tensorboard need the run's folder. Pass out=.")
     task, mesh = make_task(model, data, validation), make_mesh(devices)
     feed = Feed(task.train, mesh, batch_size, seed)
-    layer, start = (model.model, (model.params, model.state)) if isinstance(model, Trained) else (model, None)
-    trainer = Trainer(
-        layer,
-        _optimizer(optimizer, feed.steps and feed.steps * epochs),
-        _training_loss(layer, task, loss, label_smoothing),
-        prepare=preparation(task, augment),
-        freeze=paths.as_tuple(freeze),
+    trainer, start = make_trainer(
+        model,
+        optimizer,
+        task,
+        feed.steps and feed.steps * epochs,
+        loss=loss,
+        label_smoothing=label_smoothing,
+        augment=augment,
+        freeze=freeze,
         freeze_statistics=freeze_statistics,
-        average=average or None,
-        dtype=_float_type(dtype),
+        average=average,
+        dtype=dtype,
     )
-    scorer = Scorer(layer, task.preprocessing, task.classes, loss or default_loss(task.classes), mesh)
+    scorer = Scorer(trainer.model, task.preprocessing, task.classes, loss or default_loss(task.classes), mesh)
     held_out = task.validation
     loop = Loop(
         trainer,
         _initial_state(trainer, task, seed, start, mesh),
         feed,
         None if held_out is None else lambda weights: scorer(weights, held_out, batch_size),
-        _monitor(task, monitor) if keep_best or patience else None,
+        metric_to_monitor(task, monitor) if keep_best or patience else None,
         None if out is None else RunFolder(out),
         60 * checkpoint_minutes,
     )
 
     def run_so_far(weights: Weights, epoch: int) -> Run:
         params, state = jax.device_put(weights)
-        trained = Trained(layer, params, state, task.classes, task.preprocessing)
+        trained = Trained(trainer.model, params, state, task.classes, task.preprocessing)
         history = [dict(row) for row in loop.position.history]
         return Run(history, trained, epoch, out=loop.folder.path if loop.folder else None)
 
@@ -170,64 +168,9 @@ def fit(
     return result
 
 
-def preparation(task: Task, augment: Augmentation | Augment | None) -> Augment:
-    """A `Trainer`'s `prepare` for a task: augment a batch, then normalise it."""
-    if isinstance(augment, Augmentation):
-        augment = functools.partial(augment, num_classes=len(task.classes) if task.classes else None)
-
-    def prepare(key: Array, x: Array, y: Array) -> Batch:
-        x, y = (x, y) if augment is None else augment(key, x, y)
-        return task.preprocessing.normalise(x), y
-
-    return prepare
-
-
 def _initial_state(trainer: Trainer, task: Task, seed: int, start: Weights | None, mesh: Mesh) -> TrainState:
     def init(seed: Array, start: Weights | None) -> TrainState:
         return trainer.init(jax.random.key(seed), (2, *task.preprocessing.shape), start)
 
     everywhere = NamedSharding(mesh, PartitionSpec())
     return jax.jit(init, out_shardings=everywhere)(np.uint32(seed), jax.device_get(start))
-
-
-def _optimizer(optimizer: Any, steps: int | None) -> optax.GradientTransformation:
-    if hasattr(optimizer, "update"):
-        return optimizer
-    if not callable(optimizer) or getattr(optimizer, "__module__", "").startswith("optax"):
-        raise JaxcnnError(f"{optimizer!r} is not an optimizer. Pass one such as optax.adamw(1e-3).")
-    if steps is None:
-        raise JaxcnnError(
-            "these batches have no len(), so the number of steps is unknown. Pass an optimizer."
-        )
-    return optimizer(steps)
-
-
-def _training_loss(model: nn.Layer, task: Task, loss: Loss | None, smoothing: float) -> Loss:
-    check_range("label_smoothing", smoothing, 0, 1)
-    if loss is None and task.classes is None and not is_float(task.example[1]):
-        raise JaxcnnError(
-            "integer labels need a model that gives a logit for each class, along its last axis, for each "
-            "label. Change the model's end; or pass float targets for regression, or your own loss."
-        )
-    loss = loss or default_loss(task.classes)
-    if loss is cross_entropy and isinstance(model, nn.Sequential) and isinstance(model[-1], nn.Softmax):
-        raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Softmax.")
-    if smoothing and loss is not cross_entropy:
-        raise JaxcnnError("label_smoothing applies to the default loss for classes only. Leave it out.")
-    return functools.partial(cross_entropy, smoothing=smoothing) if smoothing else loss
-
-
-def _float_type(dtype: DTypeLike) -> str:
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name not in ("float32", "bfloat16"):  # float16 would need loss scaling
-        raise unknown("dtype", name, ["float32", "bfloat16"])
-    return name
-
-
-def _monitor(task: Task, monitor: str | None) -> str:
-    if task.validation is None:
-        raise JaxcnnError("keep_best and patience choose by validation data, and there is none. Pass some.")
-    known = ["val_accuracy", "val_loss"] if task.classes else ["val_loss"]
-    if monitor not in (None, *known):
-        raise unknown("metric to monitor", monitor, known)
-    return monitor or known[0]

@@ -22,8 +22,9 @@ SECONDS_BETWEEN_PLOTS = 30
 class RunFolder:
     """The only writer of a run's files. With several hosts, all call each method and the first one writes."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str], kind: str = "run") -> None:
+        self.path, self.kind = Path(path).expanduser(), kind
+        self._marker = self.path / f"{kind}.json"
         self._held = contextlib.ExitStack()
         self._board: Any = None
         self._rows = 0
@@ -52,11 +53,11 @@ class RunFolder:
             self._check(run, resume)
             if tensorboard:
                 self._board = self._held.enter_context(reports.tensorboard_writer(self.path / "tensorboard"))
-            replace_file(self.path / "run.json", json.dumps({"version": VERSION, **run}, indent=1).encode())
+            replace_file(self._marker, json.dumps({"version": VERSION, **run}, indent=1).encode())
             if config is not None:
                 replace_file(self.path / "config.toml", config.encode())
 
-        self._write(claim)
+        self.write(claim)
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
         """The last checkpoint, if there is one."""
@@ -68,7 +69,7 @@ class RunFolder:
 
     def checkpoint(self, tree: Any, progress: dict[str, Any]) -> None:
         """Replace the checkpoint."""
-        self._write(lambda: checkpoints.save(self.path / "checkpoints", tree, progress))
+        self.write(lambda: checkpoints.save(self.path / "checkpoints", tree, progress))
 
     def record(self, history: Sequence[Row]) -> None:
         """Bring the metrics up to date with a history that a checkpoint already holds."""
@@ -86,7 +87,7 @@ class RunFolder:
             if history and time.monotonic() > self._plotted + SECONDS_BETWEEN_PLOTS:
                 self._plot(history)
 
-        self._write(record)
+        self.write(record)
 
     def finish(self, history: Sequence[Row], trained: Trained) -> None:
         """Write the model and the last curves."""
@@ -95,29 +96,29 @@ class RunFolder:
             trained.save(self.path / "model")
             self._plot(history)
 
-        self._write(finish)
+        self.write(finish)
 
     def record_test(self, scores: Row) -> None:
         """Write the scores on the test split."""
-        self._write(lambda: replace_file(self.path / "test.json", json.dumps(scores).encode()))
+        self.write(lambda: replace_file(self.path / "test.json", json.dumps(scores).encode()))
 
     def _check(self, run: dict[str, Any], resume: bool) -> None:
-        if not (self.path / "run.json").exists():
+        if not self._marker.exists():
             kept = [path for path in self.path.glob("[!.]*") if path.name != "tensorboard"]
             if kept or self.path.is_file():
-                raise JaxcnnError(f"{self.path} holds other files, and no run. Choose a new or empty folder.")
+                raise JaxcnnError(f"{self.path} holds other files, and no {self.kind}. Choose a new folder.")
         elif not resume:
-            raise already_a_run(self.path)
+            raise already_there(self.path, self.kind)
         elif found := identity.differences(self._stored(), run):
             raise cannot_resume(self.path, found)
 
     def _stored(self) -> dict[str, Any]:
         try:
-            stored = json.loads((self.path / "run.json").read_bytes())
+            stored = json.loads(self._marker.read_bytes())
             newer = stored["version"] > VERSION
         except (ValueError, KeyError, TypeError):
             raise JaxcnnError(
-                f"{self.path / 'run.json'} is not a jaxcnn run's. Choose another folder."
+                f"{self._marker} is not a jaxcnn {self.kind}'s. Choose another folder."
             ) from None
         if newer:
             raise JaxcnnError(
@@ -129,7 +130,8 @@ class RunFolder:
         replace_file(self.path / "curves.png", reports.png(reports.curves(history)))
         self._plotted = time.monotonic()
 
-    def _write(self, action: Callable[[], None]) -> None:
+    def write(self, action: Callable[[], None]) -> None:
+        """Do something that writes to the folder."""
         try:
             devices.on_first_host(action)
         except OSError as error:
@@ -139,10 +141,10 @@ class RunFolder:
             ) from error
 
 
-def already_a_run(path: Path) -> JaxcnnError:
-    """The error for starting a run where there is one."""
+def already_there(path: Path, kind: str) -> JaxcnnError:
+    """The error for starting a run or a sweep where there is one."""
     return JaxcnnError(
-        f"{path} already holds a run. Choose another folder, or continue it with --resume (resume=True)."
+        f"{path} already holds a {kind}. Choose another folder, or continue it with --resume (resume=True)."
     )
 
 

@@ -89,7 +89,7 @@ class Loop:
             self.state, losses = self._steps(self.state, done.arrays, done.rows, np.int32(done.steps))
             chunk = next(chunks, None)  # while the devices work
             self._tally(np.asarray(losses)[: done.steps].tolist(), done.batch_size)
-            wanted = _steps_per_call((time.monotonic() - started) / done.steps)
+            wanted = steps_per_call((time.monotonic() - started) / done.steps)
             show(position.batches)
         if not position.examples:
             raise JaxcnnError(
@@ -200,7 +200,7 @@ class Loop:
         )
 
 
-def _steps_per_call(seconds_per_step: float) -> int:
+def steps_per_call(seconds_per_step: float) -> int:
     """Half a second of steps, to stay responsive; but up to three seconds to share a call among eight."""
     rate = 1 / max(seconds_per_step, 1e-6)
     return min(max(math.ceil(0.5 * rate), min(math.ceil(3 * rate), 8)), CHUNK_STEPS)

@@ -61,11 +61,18 @@ def assert_same_weights(a, b):
 
 
 RANGES = {"lr": LogUniform(0.01, 0.1), "momentum": Uniform(0.5, 0.9), "decay": LogUniform(1e-3, 0.1)}
-RANGES |= {"dropout": Uniform(0, 0.5), "jitter": Uniform(0, 0.3), "label_smoothing": Uniform(0, 0.2), "pad": [0, 1, 2]}
+RANGES |= {
+    "dropout": Uniform(0, 0.5),
+    "jitter": Uniform(0, 0.3),
+    "label_smoothing": Uniform(0, 0.2),
+    "pad": [0, 1, 2],
+}
 
 
 def test_each_member_equals_fit():
-    result = sweep(rich, grid={"pool": ["max"], "width": [4]}, random=RANGES, samples=3, seeds=[5], epochs=2, devices=2)
+    result = sweep(
+        rich, grid={"pool": ["max"], "width": [4]}, random=RANGES, samples=3, seeds=[5], epochs=2, devices=2
+    )
     for member, model in list(zip(result.members, result.models, strict=True))[::2]:
         layer, optimizer, options = rich(member.settings)
         options |= {"seed": member.seed, "label_smoothing": member.settings["label_smoothing"]}
@@ -89,7 +96,16 @@ def test_only_what_changes_a_shape_or_a_branch_makes_a_group():
         return linear({"lr": hp["lr"] if hp["lr"] > 0.5 else 0.5})
 
     all_members = [members.Member(0, {"lr": lr}, 0) for lr in (0.1, 1.0)]
-    assert len(list(groups.grouped(groups.Recipe(branching, {"batch_size": 8}, 1), lambda m: make_task(m, DATA), all_members))) == 2
+    assert (
+        len(
+            list(
+                groups.grouped(
+                    groups.Recipe(branching, {"batch_size": 8}, 1), lambda m: make_task(m, DATA), all_members
+                )
+            )
+        )
+        == 2
+    )
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +114,12 @@ def plain():
 
 
 def test_a_diverged_member_is_marked_never_wins_and_harms_nobody(plain):
-    assert [(row["lr"], row["diverged"]) for row in plain.rows] == [(0.03, False), (0.003, False), (1e-4, False), (3e38, True)]
+    assert [(row["lr"], row["diverged"]) for row in plain.rows] == [
+        (0.03, False),
+        (0.003, False),
+        (1e-4, False),
+        (3e38, True),
+    ]
     assert len(plain.models) == 6
     alone = sweep(grid={"lr": [0.03]}, seeds=[plain.members[0].seed], epochs=3)
     assert_same_weights(alone.best, plain.best)
@@ -122,7 +143,9 @@ def test_the_table_the_csv_the_plots_and_the_ensemble(plain, tmp_path):
     assert plain.curves().axes[0].lines[0].get_ydata()[-1] == pytest.approx(np.mean(accuracies))
     assert plain.heatmap().axes[0].images[0].get_array()[0, 2] == pytest.approx(np.mean(accuracies))
     x = DATA.test.inputs
-    np.testing.assert_allclose(plain.ensemble(2).predict(x), (plain.models[0].predict(x) + plain.models[1].predict(x)) / 2)
+    np.testing.assert_allclose(
+        plain.ensemble(2).predict(x), (plain.models[0].predict(x) + plain.models[1].predict(x)) / 2
+    )
     with pytest.raises(JaxcnnError, match="6 members have their weights"):
         plain.ensemble(7)
 
@@ -144,7 +167,12 @@ def test_halving_trains_the_best_longest_and_they_equal_a_full_sweep(plain):
 
 def test_regression_ranks_by_loss():
     x = np.random.RandomState(0).standard_normal((80, 5, 1)).astype(np.float32)
-    result = sweep(lambda hp: (nn.Sequential(nn.Flatten(), nn.Dense(1)), optax.sgd(hp["lr"])), (x, x.sum((1, 2))), grid={"lr": [1e-4, 0.1]}, epochs=3)
+    result = sweep(
+        lambda hp: (nn.Sequential(nn.Flatten(), nn.Dense(1)), optax.sgd(hp["lr"])),
+        (x, x.sum((1, 2))),
+        grid={"lr": [1e-4, 0.1]},
+        epochs=3,
+    )
     assert (result.metric, result.rows[0]["lr"], result.test) == ("val_loss", 0.1, None)
 
 
@@ -167,16 +195,28 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_epoch(tmp_path, writes):
         result = sweep(out=tmp_path, resume=True, **options)
     assert len(written) == len(set(written)) == 8 + 4 + 2
     assert [row["epochs_trained"] for row in result.rows] == [3, 2, 1, 1]
-    run = jaxcnn.fit(*linear({"lr": 0.03})[:1], DATA, optax.sgd(0.03), epochs=3, batch_size=16, seed=result.members[0].seed, verbose=False)
+    run = jaxcnn.fit(
+        *linear({"lr": 0.03})[:1],
+        DATA,
+        optax.sgd(0.03),
+        epochs=3,
+        batch_size=16,
+        seed=result.members[0].seed,
+        verbose=False,
+    )
     assert_same_weights(jaxcnn.load(tmp_path / "model"), run.trained)
 
 
 def test_format_1_opens_and_another_sweep_is_refused(tmp_path):
     out, options = shutil.copytree(FIXTURE, tmp_path / "sweep"), {"grid": {"lr": [0.003, 0.03]}, "epochs": 2}
-    with mock.patch.object(programs.Program, "epochs", side_effect=AssertionError("nothing is left to train")):
+    with mock.patch.object(
+        programs.Program, "epochs", side_effect=AssertionError("nothing is left to train")
+    ):
         result = sweep(out=out, resume=True, **options)
     assert result.rows[0]["lr"] == 0.03
-    assert result.test.loss == pytest.approx(json.loads((FIXTURE / "test.json").read_text())["loss"], rel=1e-5)
+    assert result.test.loss == pytest.approx(
+        json.loads((FIXTURE / "test.json").read_text())["loss"], rel=1e-5
+    )
     with pytest.raises(JaxcnnError, match="already holds a sweep"):
         sweep(out=out, **options)
     with pytest.raises(JaxcnnError, match="epochs was 2 and is now 3"):
@@ -188,7 +228,10 @@ def test_format_1_opens_and_another_sweep_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"grid": {name: range(1000) for name in "abcd"}}, "1,000,000,000,000 members, and the limit is 10,000"),
+        (
+            {"grid": {name: range(1000) for name in "abcd"}},
+            "1,000,000,000,000 members, and the limit is 10,000",
+        ),
         ({"grid": {"lr": 0.1}}, "lr needs a list"),
         ({"grid": {"lr": []}}, "lr needs a list"),
         ({"grid": {"lrr": [0.1]}}, "unknown setting 'lr'. Did you mean 'lrr'"),
@@ -201,7 +244,10 @@ def test_format_1_opens_and_another_sweep_is_refused(tmp_path):
     ],
 )
 def test_mistakes_are_refused_before_training(options, message):
-    with mock.patch.object(programs.Program, "epochs", side_effect=AssertionError), pytest.raises(JaxcnnError, match=message):
+    with (
+        mock.patch.object(programs.Program, "epochs", side_effect=AssertionError),
+        pytest.raises(JaxcnnError, match=message),
+    ):
         sweep(**options)
 
 

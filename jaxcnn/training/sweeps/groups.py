@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models import Trained
 from jaxcnn.nn.layer import check_count
 from jaxcnn.training.step import Trainer, TrainState, Weights
 from jaxcnn.training.sweeps.members import Member
@@ -61,15 +60,10 @@ class Recipe:
         check_count("batch_size", options["batch_size"])
         batch_size = min(options.pop("batch_size"), len(task.train))  # type: ignore[arg-type]
         steps = self.epochs * task.train.steps(batch_size)  # type: ignore[union-attr]
-        layer, start = (
-            (model.model, (model.params, model.state)) if isinstance(model, Trained) else (model, None)
-        )
-        return Built(
-            make_trainer(layer, optimizer, task, steps, **options), start, batch_size, options.get("loss")
-        )
+        return Built(*make_trainer(model, optimizer, task, steps, **options), batch_size, options.get("loss"))
 
-    def check(self, trials: Sequence[Settings], task: Task) -> None:
-        """Refuse, before any training, a bad value and a setting that nothing reads."""
+    def check(self, trials: Sequence[Settings]) -> None:
+        """Refuse, before any work, a setting that is missing or that nothing reads."""
         read: set[str] = set()
 
         class Watched(collections.UserDict[str, Any]):
@@ -84,10 +78,9 @@ class Recipe:
                 if error.args[0] in read - settings.keys():
                     raise unknown("setting", error.args[0], settings) from error
                 raise
-            self(settings, task)
         if unread := trials[0].keys() - read:
             raise JaxcnnError(
-                f"build never reads {sorted(unread)}, so its values would all train alike. Use it, or drop it."
+                f"build never reads {sorted(unread)}, so all its values would train alike. Use it or drop it."
             )
 
 

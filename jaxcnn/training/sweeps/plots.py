@@ -54,7 +54,7 @@ def heatmap(
 
     figure = reports.new_figure(2 + 0.9 * len(x_labels), 1.4 + 0.6 * len(y_labels))
     panel, is_accuracy = figure.subplots(), metric == "val_accuracy"
-    image = panel.imshow(
+    image: Any = panel.imshow(
         values, cmap="viridis" if is_accuracy else "viridis_r", aspect="auto", origin="lower"
     )
     for cell, row in best.items():

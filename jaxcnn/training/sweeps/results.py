@@ -74,7 +74,7 @@ class Sweep:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """For each setting, best first: its values, and each metric's mean and standard deviation over seeds."""
+        """For each setting, best first: its values, and each metric's mean and deviation over seeds."""
         rows = []
         for place, trial in enumerate(self.trials, 1):
             diverged = any(member.diverged for member in trial)
@@ -103,7 +103,7 @@ class Sweep:
         return plots.curves(self.trials[:top], labels, self.metric)
 
     def heatmap(self, x: str | None = None, y: str | None = None) -> Any:
-        """A matplotlib figure of the best metric at each pair of values of two settings; by default the first."""
+        """A matplotlib figure of the best metric at each pair of values of two settings."""
         return plots.heatmap(self.rows, self.trials[0][0].settings, self._varied, x, y, self.metric, _label)
 
     def save(self, folder: Path) -> None:

@@ -7,13 +7,12 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcnn.data import ArraySplit, FileSplit
+from jaxcnn.data import ArraySplit
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
 from jaxcnn.nn.layer import check_count
@@ -82,9 +81,13 @@ def sweep(
     mesh, recipe = make_mesh(devices), Recipe(build, {"batch_size": batch_size, **options}, epochs)
     if mesh.is_multi_process:
         raise JaxcnnError("a sweep runs on one host. Give each host a part of the grid, and its own devices.")
-    task = make_task(recipe.first_model(points[0]), data, validation)
+    recipe.check(points)
+    task = make_task(recipe.parts(dict(points[0]))[0], data, validation)
+    if task.dataset is None:
+        raise JaxcnnError("a sweep orders the examples itself. Pass a Dataset or arrays (x, y), not batches.")
     metric = metric_to_monitor(task, monitor)
-    recipe.check(points, task)
+    for point in points:  # a traced value cannot be checked
+        recipe(point, task)
     trials = [
         [Member(len(seeds) * i + j, point, seed) for j, seed in enumerate(seeds)]
         for i, point in enumerate(points)
@@ -151,9 +154,8 @@ class _Contest:
         program = next(program for program in self.programs if member in program.group.members)
         task, state = program.group.task, checkpoints.unflatten(self.shelf.arrays(member), program.shapes)
         trainer = program.group.recipe(member.settings, task).trainer
-        return Trained(
-            trainer.model, *jax.device_put(trainer.weights(state)), task.classes, task.preprocessing
-        )
+        params, model_state = jax.device_put(trainer.weights(state))
+        return Trained(trainer.model, params, model_state, task.classes, task.preprocessing)
 
     def _rung(self, trials: Sequence[Trial], stop: int, survivors: int, bar: Any) -> list[Trial]:
         """Train the trials up to epoch `stop`, and return the best. The others' arrays go as they lose."""
@@ -199,8 +201,6 @@ class _Contest:
 
 
 def _in_memory(split: Any) -> ArraySplit:
-    if not isinstance(split, ArraySplit | FileSplit):
-        raise JaxcnnError("a sweep orders the examples itself. Pass a Dataset or arrays (x, y), not batches.")
     size = len(split) * next(split.gather(np.zeros((1, 1), int)))[0].nbytes
     if size > DEVICE_BYTES:
         raise JaxcnnError(

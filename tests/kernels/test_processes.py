@@ -1,0 +1,81 @@
+"""What depends on the process: the cache, the environment, the cores and the memory."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxcnn.kernels import host
+
+PROGRAM = """
+import hashlib, jax, numpy as np
+from jaxcnn import ops
+x, w = (np.random.default_rng(0).standard_normal(s, np.float32) for s in [(8, 24, 24, 32), (3, 3, 32, 32)])
+gradient = jax.jit(lambda x, w: jax.vjp(ops.conv, x, w)[1](x))
+print("jaxcnn_" in gradient.lower(x, w).as_text())
+print(hashlib.sha256(b"".join(np.asarray(g).tobytes() for g in gradient(x, w))).hexdigest())
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's own calls")
+
+
+def python(*arguments, **environment):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+    result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def usual():
+    output = python("-c", PROGRAM).stdout
+    assert output.startswith("True")
+    return output
+
+
+@on_linux
+def test_a_later_process_compiles_nothing_and_one_core_gives_the_same_bits(usual):
+    result = python("-c", "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])" + PROGRAM)
+    assert (result.stdout, result.stderr) == (usual, "")
+
+
+def test_with_nowhere_to_cache_the_kernels_compile_and_say_so(usual):
+    # Root can write anywhere, so the test makes numba's probe of each folder fail.
+    read_only = "import tempfile\ndef refuse(*args, **options): raise PermissionError\n"
+    read_only += "tempfile.TemporaryFile = refuse"
+    result = python("-c", read_only + PROGRAM)
+    assert result.stdout == usual
+    assert result.stderr.count("compiling the CPU kernels") == 1
+
+
+def test_the_environment_turns_the_kernels_off():
+    assert python("-c", PROGRAM, JAXCNN_BACKEND="XLA").stdout.startswith("False")
+
+
+def test_without_a_bridge_xla_runs_and_says_so_once():
+    result = python("-W", "always", "-c", PROGRAM, NUMBA_DISABLE_JIT="1")
+    assert result.stdout.startswith("False")
+    assert result.stderr.count("jaxcnn is using XLA") == 1
+
+
+@on_linux
+def test_memory_stays_flat_over_100_000_calls():
+    program = """
+import resource, jax, jax.numpy as jnp
+from jaxcnn import ops
+def step(_, x):  # two members make two tasks, so that a helper thread takes part
+    return jax.vmap(ops.conv)(x, jnp.ones((2, 1, 1, 1, 1)))
+run = jax.jit(lambda count, x: jax.lax.fori_loop(0, count, step, x))
+for count in 10_000, 100_000:
+    run(count, jnp.ones((2, 1, 4, 4, 1))).block_until_ready()
+    print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+"""
+    before, after = map(int, python("-c", program).stdout.split())
+    assert after - before < 2 * 2**20
+
+
+@pytest.mark.parametrize("target", [name for name in ("avx2", "avx512") if name != host.TARGET])
+def test_another_target(target):
+    tests = str(Path(__file__).with_name("test_guard_zones.py"))
+    assert " passed" in python("-m", "pytest", "-q", tests, JAXCNN_TARGET=target).stdout
