@@ -29,7 +29,7 @@ def sweep(
             raise JaxcnnError(f"train.{name} applies to a single run. Take it out of a sweep's config.")
     single = config.model_copy(update={"sweep": None})
     grid, random = (
-        {key: _checked(single, key, values) for key, values in _dotted(table)}
+        {key: _checked(single, key, values) for key, values in sorted(dict(_dotted(table)).items())}
         for table in (config.sweep.grid, config.sweep.random)
     )
     running.check_folder(config, out, "sweep", resume)

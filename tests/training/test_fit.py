@@ -50,7 +50,7 @@ def test_fit_is_the_public_step_in_a_loop_whatever_the_chunks_and_the_feed(monke
         return dataset.preprocessing.normalise(augment(key, x, y)[0]), y
 
     def with_chunks(steps):
-        monkeypatch.setattr(loop, "_steps_per_call", lambda seconds: steps)
+        monkeypatch.setattr(loop, "steps_per_call", lambda seconds: steps)
         run = fit(NOISY, dataset, SGD, epochs=2, batch_size=8, seed=3, augment=augment)
         return run.trained.params, run.trained.state, [row["train_loss"] for row in run.history]
 

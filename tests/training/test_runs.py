@@ -73,7 +73,7 @@ def test_ctrl_c_within_an_epoch_writes_a_checkpoint(tmp_path, monkeypatch):
 
     handler, whole = signal.getsignal(signal.SIGINT), fit(None)
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "_steps_per_call", lambda seconds: signal.raise_signal(signal.SIGINT) or 1)
+        patch.setattr(loop, "steps_per_call", lambda seconds: signal.raise_signal(signal.SIGINT) or 1)
         with pytest.raises(KeyboardInterrupt):
             fit(tmp_path)
     assert signal.getsignal(signal.SIGINT) is handler

@@ -36,6 +36,22 @@ class Built(NamedTuple):
     loss: Any
 
 
+class _Watched(collections.UserDict[str, Any]):
+    """Settings that note which of them are read."""
+
+    def __init__(self, settings: Settings, read: set[str]) -> None:
+        self.data, self.read = dict(settings), read
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.data:
+            raise unknown("setting", name, self.data)
+        self.read.add(name)
+        return self.data[name]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self.data else default  # noqa: SIM401 (this is get)
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """What all members share. `options` are the arguments of `fit` that hold unless a member has its own."""
@@ -43,45 +59,25 @@ class Recipe:
     build: Build
     options: Mapping[str, Any]
     epochs: int
+    read: set[str] = dataclasses.field(default_factory=set)  # the settings that anything has asked for
 
-    def parts(self, settings: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    def parts(self, settings: Settings) -> tuple[Any, Any, dict[str, Any]]:
         """The model, the optimiser and the arguments of `fit` for these settings."""
-        built = self.build(settings)
+        built = self.build(watched := _Watched(settings, self.read))
         if not isinstance(built, tuple) or len(built) not in (2, 3):
             raise JaxcnnError("build must return (model, optimizer), and may add a dict of fit's arguments.")
-        own = {name: settings[name] for name in FIT_OPTIONS if name in settings}
+        own = {name: watched[name] for name in FIT_OPTIONS if name in settings}
         options = {**self.options, **own, **(built[2] if len(built) == 3 else {})}
         for name in options.keys() - FIT_OPTIONS:
             raise unknown("option for a sweep's members", name, FIT_OPTIONS)
         return built[0], built[1], options
 
     def __call__(self, settings: Settings, task: Task) -> Built:
-        model, optimizer, options = self.parts(dict(settings))
+        model, optimizer, options = self.parts(settings)
         check_count("batch_size", options["batch_size"])
         batch_size = min(options.pop("batch_size"), len(task.train))  # type: ignore[arg-type]
         steps = self.epochs * task.train.steps(batch_size)  # type: ignore[union-attr]
         return Built(*make_trainer(model, optimizer, task, steps, **options), batch_size, options.get("loss"))
-
-    def check(self, trials: Sequence[Settings]) -> None:
-        """Refuse, before any work, a setting that is missing or that nothing reads."""
-        read: set[str] = set()
-
-        class Watched(collections.UserDict[str, Any]):
-            def __getitem__(self, name: str) -> Any:
-                read.add(name)
-                return super().__getitem__(name)
-
-        for settings in trials:
-            try:
-                self.parts(Watched(settings))
-            except KeyError as error:
-                if error.args[0] in read - settings.keys():
-                    raise unknown("setting", error.args[0], settings) from error
-                raise
-        if unread := trials[0].keys() - read:
-            raise JaxcnnError(
-                f"build never reads {sorted(unread)}, so all its values would train alike. Use it or drop it."
-            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -137,7 +133,7 @@ def grouped(
     for some in alike.values():
         first = some[0].settings
         varying = [name for name in first if any(repr(m.settings[name]) != repr(first[name]) for m in some)]
-        group = Group(recipe, task_for(recipe.parts(dict(first))[0]), some, varying)
+        group = Group(recipe, task_for(recipe.parts(first)[0]), some, varying)
         if untraceable := _untraceable(group):
             yield from grouped(recipe, task_for, some, [*fixed, *untraceable])
         else:

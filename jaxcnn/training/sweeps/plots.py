@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.text import printable
 from jaxcnn.training import reports
 from jaxcnn.training.sweeps.members import Trial
 
@@ -82,4 +83,4 @@ def _cells(values: Sequence[Any], label: Callable[[Any], str]) -> tuple[list[int
 
 
 def _literal(text: str) -> str:
-    return text.replace("$", r"\$")  # matplotlib would read it as mathematics
+    return printable(text).replace("$", r"\$")  # matplotlib would read it as mathematics

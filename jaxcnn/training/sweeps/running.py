@@ -81,8 +81,7 @@ def sweep(
     mesh, recipe = make_mesh(devices), Recipe(build, {"batch_size": batch_size, **options}, epochs)
     if mesh.is_multi_process:
         raise JaxcnnError("a sweep runs on one host. Give each host a part of the grid, and its own devices.")
-    recipe.check(points)
-    task = make_task(recipe.parts(dict(points[0]))[0], data, validation)
+    task = make_task(recipe.parts(points[0])[0], data, validation)
     if task.dataset is None:
         raise JaxcnnError("a sweep orders the examples itself. Pass a Dataset or arrays (x, y), not batches.")
     metric = metric_to_monitor(task, monitor)
@@ -94,6 +93,8 @@ def sweep(
     ]
     members = [member for trial in trials for member in trial]
     groups = list(grouped(recipe, lambda model: make_task(model, task.dataset), members))
+    if unread := sorted(points[0].keys() - recipe.read):
+        raise JaxcnnError(f"build never reads {unread}, so its values would train alike. Use it or drop it.")
     arrays = on_devices(mesh, [_in_memory(task.train), _in_memory(task.validation)])
     programs = [Program(group, mesh, arrays) for group in groups]
 
