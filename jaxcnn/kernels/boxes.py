@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcnn.kernels.gemm import packed
+from jaxcnn.kernels.epilogue import Steps, apply_rows, copy_rows
 from jaxcnn.kernels.host import LANES, ceil_div, even_piece
 from jaxcnn.kernels.memory import Floats, inline, routine
-from jaxcnn.kernels.vector import load, splat, store
+from jaxcnn.kernels.vector import splat, store
 from jaxcnn.window import Shape
 
 
@@ -63,7 +63,8 @@ class Boxes(NamedTuple):
         """Boxes of about this many positions, or fewer."""
         shape: list[int] = []
         for size in reversed(grid):
-            shape.insert(0, even_piece(size, positions))
+            whole_tiles = 24 if not shape and size > positions >= 48 else 1  # a multiple of every tile height
+            shape.insert(0, even_piece(size, positions, whole_tiles))
             positions //= size
         return cls(grid, tuple(shape))
 
@@ -139,43 +140,41 @@ def line_at(view: View, n: int, d: int, h: int) -> int:
 
 
 @inline
-def clear(copy: Floats, cells: int, channels: int, pitch: int, panel_size: int) -> None:
-    for w in range(cells):
-        for c in range(0, channels, LANES):
-            store(copy + (w * pitch + packed(c, panel_size)), splat(0))
+def clear(copy: Floats, floats: int) -> None:
+    for i in range(0, floats, LANES):
+        store(copy + i, splat(0))
 
 
 @routine
 def gather(
-    array: Floats, view: View, box: int, channels: int, copy: Floats, pitch: int, panel_size: int
+    array: Floats,
+    view: View,
+    box: int,
+    channels: int,
+    copy: Floats,
+    pitch: int,
+    steps: Steps,
+    vectors: Floats,
 ) -> None:
-    """Copy the first `channels` of a box's cells, `pitch` floats apart, with zeros for the padding.
+    """Copy the first `channels` of a box's cells, through the steps, to places `pitch` floats apart.
 
-    A `panel_size` of `PANEL` keeps a cell's channels together. It may write a vector past the copy's end.
+    The padding is zero. It may write a vector past the copy's end.
     """
     width = view.width
-    n0, d0, h0, w0 = (
-        start(view.batch, box),
-        start(view.depth, box),
-        start(view.height, box),
-        start(width, box),
-    )
+    n0, d0 = start(view.batch, box), start(view.depth, box)
+    h0, w0 = start(view.height, box), start(width, box)
     first, end = cells_before(width, w0, 0), cells_before(width, w0, width.size)
     step = width.step * view.channels
     for n in range(view.batch.cells):
         for d in range(view.depth.cells):
             for h in range(view.height.cells):
                 line = line_at(view, n0 + n, d0 + d * view.depth.step, h0 + h * view.height.step)
-                source = array + (line + w0 * view.channels)
                 low, high = (first, end) if line >= 0 else (0, 0)
-                clear(copy, low, channels, pitch, panel_size)
-                if step == channels == pitch:  # the line is one run
-                    for i in range(low * pitch, high * pitch, LANES):
-                        store(copy + i, load(source + i, high * pitch - i))
+                source, target = array + (line + w0 * view.channels + low * step), copy + low * pitch
+                clear(copy, low * pitch)
+                if steps.affine:
+                    apply_rows(source, step, target, pitch, high - low, channels, steps, vectors, source)
                 else:
-                    for w in range(low, high):
-                        for c in range(0, channels, LANES):
-                            value = load(source + (w * step + c), channels - c)
-                            store(copy + (w * pitch + packed(c, panel_size)), value)
-                clear(copy + high * pitch, width.cells - high, channels, pitch, panel_size)
+                    copy_rows(source, step, target, pitch, high - low, channels, False)
+                clear(copy + high * pitch, (width.cells - high) * pitch)
                 copy = copy + width.cells * pitch

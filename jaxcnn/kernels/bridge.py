@@ -1,5 +1,6 @@
 """From a Python function to a call in an XLA program: compile it, cache it, register it and launch it."""
 
+import ctypes
 import functools
 import hashlib
 import sys
@@ -47,11 +48,17 @@ def launch(
     *,
     tasks: int,
     scratch: int = 0,
+    in_place: bool = False,
 ) -> Sequence[Array]:
-    """Trace a call that runs `tasks` tasks, with `scratch` floats for each thread."""
+    """Trace a call that runs `tasks` tasks, with `scratch` floats for each thread.
+
+    If `in_place`, the first result takes the first operand's memory.
+    """
     record = np.array(((tasks, scratch), plan), [("header", workers.HEADER), ("plan", layout(type(plan)))])
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in results]
-    call = jax.ffi.ffi_call(_name(function), types, vmap_method="expand_dims")
+    call = jax.ffi.ffi_call(
+        _name(function), types, vmap_method="expand_dims", input_output_aliases={1: 0} if in_place else {}
+    )
     return call(np.frombuffer(record.tobytes(), np.int32), *operands)
 
 
@@ -65,12 +72,15 @@ def load() -> None:
             return
         module = ir.Module()
         handle, helper = compiled(workers.handle).address, compiled(workers.help_out).address
+        libc, key = ctypes.CDLL(None), ctypes.c_ulong()
+        if libc.pthread_key_create(ctypes.byref(key), libc.free):
+            raise OSError("no key is left for thread-local memory")
         for function in KERNELS:
             # numba cannot cache code that holds an address, so a stub made here binds each kernel's.
             stub = ir.Function(module, ir.FunctionType(WORD, [WORD]), _name(function))
             builder = ir.IRBuilder(stub.append_basic_block())
-            target = builder.inttoptr(WORD(handle), ir.FunctionType(WORD, [WORD] * 4).as_pointer())
-            bound = map(WORD, (compiled(function).address, helper, CORES))
+            target = builder.inttoptr(WORD(handle), ir.FunctionType(WORD, [WORD] * 5).as_pointer())
+            bound = map(WORD, (compiled(function).address, helper, CORES, key.value))
             builder.ret(builder.call(target, [*stub.args, *bound]))
         machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)

@@ -1,48 +1,24 @@
-"""Convolution, and its gradient by the input, which is a convolution too.
-
-With a stride, that gradient falls into phases: the pixels at each offset within a stride take their own
-subset of the kernel's taps.
-"""
+"""Convolution, and its gradient by the input, which is a convolution too."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from jaxcnn.kernels import winograd
-from jaxcnn.kernels.boxes import (
-    Boxes,
-    LastBox,
-    Reach,
-    View,
-    cells_before,
-    gather,
-    line_at,
-    positions_in,
-    start,
-    three_axes,
-)
-from jaxcnn.kernels.bridge import kernel, launch
-from jaxcnn.kernels.epilogue import Epilogue, Steps, finish, unpack
-from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, multiply, packed, table
-from jaxcnn.kernels.host import CACHE, CORES, LANES, Scratch, ceil_div, even_piece, round_up, spread
+from jaxcnn.kernels.boxes import Boxes, LastBox, View, cells_before, gather, line_at, positions_in, start
+from jaxcnn.kernels.bridge import ABSENT, kernel, launch
+from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, finish, unpack
+from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, Weights, multiply, pack, packed, table
+from jaxcnn.kernels.host import CACHE, CORES, LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
 from jaxcnn.kernels.memory import Floats, Ints, routine
-from jaxcnn.kernels.vector import load, store
+from jaxcnn.kernels.reduce import join_moments, sum_rows
+from jaxcnn.kernels.taps import Taps, backward_taps, forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, kernel_to_points, points_to_tile
-from jaxcnn.window import Window
-
-
-class Weights(NamedTuple):
-    """The kernel array as a matrix, with a row for each tap and input, and a column for each output."""
-
-    taps: int
-    inputs: int
-    input_step: int
-    output_step: int
-    group_step: int
+from jaxcnn.window import Shape, Window
 
 
 class Plan(NamedTuple):
@@ -57,7 +33,9 @@ class Plan(NamedTuple):
     phases: int
     depthwise: bool
     use_winograd: bool
-    steps: Steps
+    before: Steps
+    after: Steps
+    totals: int  # floats for each box
     # Scratch memory: the packed weights come first.
     panel_size: int
     copy: int
@@ -65,28 +43,6 @@ class Plan(NamedTuple):
     sums: int
     patches: Points
     products: Points
-
-
-@routine
-def pack(
-    weights: Floats, layout: Weights, taps: Ints, columns: int, panels: Floats, pitch: int, size: int
-) -> None:
-    """Copy `columns` columns of the weights into panels of this `pitch` and `size`, filled up with zeros."""
-    inputs, input_step, output_step = layout.inputs, layout.input_step, layout.output_step
-    for tap in range(layout.taps):
-        source, target = weights + taps[tap], panels + tap * inputs * pitch
-        if output_step == 1:
-            for c in range(inputs):
-                for j in range(0, columns, LANES):
-                    store(
-                        target + (c * pitch + packed(j, size)),
-                        load(source + (c * input_step + j), columns - j),
-                    )
-        else:
-            for j in range((columns + LANES - 1) // LANES * LANES):
-                column, row = target + packed(j, size), source + j * output_step
-                for c in range(inputs):
-                    column[c * pitch] = row[c] if j < columns else 0
 
 
 @routine
@@ -128,13 +84,12 @@ def convolve(
     phases: Ints,
     x: Floats,
     weights: Floats,
-    mean: Floats,
-    gain: Floats,
-    bias: Floats,
-    residual: Floats,
+    vectors: Floats,
+    other: Floats,
     y: Floats,
+    totals: Floats,
 ) -> None:
-    """One box of positions by one block of output channels."""
+    """One box of positions by one block of output channels. `other` is a residual, or the input to undo."""
     block, box = task // plan.boxes, task % plan.boxes
     group, column = block // plan.blocks, block % plan.blocks * plan.columns
     columns, inputs = min(plan.columns, plan.outputs - column), plan.weights.inputs
@@ -157,9 +112,10 @@ def convolve(
 
     copy, sums, positions = scratch + plan.copy, scratch + plan.sums, positions_in(box, plan.sizes)
     first, count = (column, columns) if plan.depthwise else (group * inputs, inputs)
-    gather(x + first, plan.source, box, count, copy, plan.pitch, PANEL)
+    gather(x + first, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first)
 
     view, first = plan.target, group * plan.outputs + column
+    totals, seen = totals + (box * plan.totals + first), 0
     for phase in range(plan.phases):
         entry = phases + 5 * phase  # first row of the weights, number of rows, then the offset of the pixels
         if plan.use_winograd:
@@ -172,11 +128,8 @@ def convolve(
             )  # fmt: skip
         n0, d0 = start(view.batch, box), start(view.depth, box) + entry[2]
         h0, w0 = start(view.height, box) + entry[3], start(view.width, box) + entry[4]
-        pixels, step, line_sums = (
-            cells_before(view.width, w0, view.width.size),
-            view.width.step * view.channels,
-            sums,
-        )
+        pixels = cells_before(view.width, w0, view.width.size)
+        step, line_sums = view.width.step * view.channels, sums
         for n in range(view.batch.cells):
             for d in range(view.depth.cells):
                 for h in range(view.height.cells):
@@ -185,78 +138,61 @@ def convolve(
                         at = line + w0 * view.channels + first
                         finish(
                             line_sums, plan.columns, y + at, step, pixels, columns,
-                            plan.steps, mean + first, gain + first, bias + first, residual + at,
+                            plan.after, vectors + first, other + at, other + at, totals, seen,
                         )  # fmt: skip
+                        seen += pixels
                     line_sums = line_sums + view.width.cells * plan.columns
 
 
-class Taps(NamedTuple):
-    """Along one axis, target cell `q * period + phase` sums source cells `q * stride + offset`."""
-
-    source: int
-    target: int
-    stride: int
-    period: int
-    phases: Sequence[int]  # for each tap of the kernel
-    offsets: Sequence[int]
-
-
-def forward_taps(window: Window, batch: int) -> list[Taps]:
-    """The four axes of a convolution."""
-    lows = three_axes([low for low, _ in window.padding], 0)
-    fields = (window.input, window.output, window.size, window.stride, window.dilation)
-    axes = zip(*(three_axes(field, 1) for field in fields), lows, strict=True)
-    return [Taps(batch, batch, 1, 1, [0], [0])] + [
-        Taps(source, target, stride, 1, [0] * size, [k * dilation - low for k in range(size)])
-        for source, target, size, stride, dilation, low in axes
-    ]
-
-
-def conv(x: Array, weights: Array, window: Window, groups: int, epilogue: Epilogue | None = None) -> Array:
-    """The convolution of `x`."""
+def conv(
+    x: Array,
+    weights: Array,
+    window: Window,
+    groups: int,
+    epilogue: Epilogue | None = None,
+    *,
+    before: bool = False,
+    measure: bool = False,
+) -> list[Array]:
+    """The convolution, with an epilogue after it or `before` it; and if asked, its mean and variance."""
     *_, inputs, channels = weights.shape
     layout = Weights(math.prod(window.size), inputs, channels, 1, channels // groups)
-    return _run(x, weights, forward_taps(window, len(x)), layout, channels, groups, window, epilogue)
+    steps, vectors, residual = unpack(epilogue)
+    both = (steps, Steps(measure=measure)) if before else (Steps(), steps._replace(measure=measure))
+    axes, shape = forward_taps(window, len(x)), (len(x), *window.output, channels)
+    y, totals = _run([x, weights, vectors, residual], axes, layout, shape, groups, window, *both)
+    return [y, *join_moments(totals)] if measure else [y]
 
 
-def conv_input_grad(y: Array, weights: Array, window: Window, groups: int) -> Array:
-    """The cotangent of a convolution's input, from that of its output."""
+def conv_input_grad(
+    y: Array, weights: Array, window: Window, groups: int, before: tuple[Array, Epilogue] | None = None
+) -> list[Array]:
+    """The cotangent of a convolution's input, from that of its output.
+
+    If that input was the epilogue of an array, `before`, the results are those of `activation_grad`.
+    """
     *_, outputs, channels = weights.shape
-    axes = [
-        Taps(target, source, 1, stride, [o % stride for o in offsets], [-(o // stride) for o in offsets])
-        for source, target, stride, _, _, offsets in forward_taps(window, len(y))
-    ]
     output_step = 1 if channels == groups and outputs == 1 else channels
     layout = Weights(math.prod(window.size), channels // groups, 1, output_step, channels // groups)
-    return _run(y, weights, axes, layout, outputs * groups, groups, window, None)
-
-
-def reaches(axes: Sequence[Taps], use_winograd: bool) -> tuple[list[Reach], list[Reach]]:
-    """The cells of the source and of the target that a position touches. For Winograd it is a whole tile."""
-    source = [Reach(axis.source, axis.stride, axis.offsets) for axis in axes]
-    target = [Reach(axis.target, axis.period, [0]) for axis in axes]
-    for i in (2, 3) if use_winograd else ():
-        source[i] = Reach(axes[i].source, TILE, range(min(axes[i].offsets), min(axes[i].offsets) + SIDE))
-        target[i] = Reach(axes[i].target, TILE, range(TILE))
-    return source, target
-
-
-def tap_cells(axes: Sequence[Taps], view: View) -> np.ndarray:
-    """For each tap, in the kernel's order, the cell that it reads, counted from a position's corner."""
-    offsets = np.meshgrid(*(np.subtract(axis.offsets, min(axis.offsets)) for axis in axes), indexing="ij")
-    return np.ravel_multi_index(offsets, view.cells).ravel()
+    x, epilogue = before or (ABSENT, None)
+    steps, vectors, _ = unpack(epilogue)
+    axes, shape = backward_taps(window, len(y)), (len(y), *window.input, outputs * groups)
+    after = steps._replace(undo=before is not None)
+    inner, totals = _run([y, weights, vectors, x], axes, layout, shape, groups, window, Steps(), after)
+    return [inner, sum_rows(totals)] if before else [inner]
 
 
 def _run(
-    x: Array,
-    weights: Array,
+    operands: list[Any],
     axes: Sequence[Taps],
     layout: Weights,
-    channels: int,
+    shape: Shape,
     groups: int,
     window: Window,
-    epilogue: Epilogue | None,
-) -> Array:
+    before: Steps,
+    after: Steps,
+) -> Sequence[Array]:
+    (x, weights, *_), axes, channels = operands, simplified(axes), shape[-1]
     inputs, depthwise = layout.inputs, 1 < groups == channels == x.shape[-1]
     groups = 1 if depthwise else groups
     outputs = channels // groups
@@ -267,7 +203,7 @@ def _run(
 
     # Blocks are as wide, and boxes as large, as the caches allow and as leaves tasks for every core.
     columns = even_piece(outputs, min(256, 8 * CACHE // depth), PANEL if outputs > PANEL else LANES)
-    cells = math.prod(axis.stride for axis in axes)
+    cells, totals = math.prod(axis.stride for axis in axes), after.measure * MOMENTS + after.undo * SUMS
     if use_winograd:
         positions, fewest = max(CACHE // (POINTS * (inputs + columns)), 36), 18
     else:
@@ -277,7 +213,7 @@ def _run(
     while (boxes := Boxes.of(grid, positions)).total * groups * ceil_div(outputs, columns) < wanted:
         if columns > 2 * PANEL:
             columns = even_piece(outputs, columns // 2, PANEL)
-        elif positions >= 2 * fewest:
+        elif positions >= 2 * fewest and not totals:  # the cores must not change the order of a sum
             positions //= 2
         else:
             break
@@ -304,11 +240,11 @@ def _run(
     copy = scratch.take(max(math.prod(source.cells) * pitch + LANES, plain_weights))
     sums = scratch.take((math.prod(target.cells) + SPARE_ROWS) * columns)
     patches, products = (winograd.place(scratch, tiles * use_winograd, size) for size in (inputs, columns))
-    steps, vectors = unpack(epilogue)
+    after = after._replace(channels=channels, bypass=is_far(shape, outputs))
     blocks = ceil_div(outputs, columns)
     plan = Plan(
-        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, len(shifts),
-        depthwise, use_winograd, steps, panel_size, copy, pitch, sums, patches, products,
+        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, len(shifts), depthwise,
+        use_winograd, before, after, totals * channels, panel_size, copy, pitch, sums, patches, products,
     )  # fmt: skip
     tables = (
         boxes.corners(source) * pitch,
@@ -317,8 +253,5 @@ def _run(
         order * (weights.size // layout.taps),
         phases,
     )
-    shape = (len(x), *(axis.target for axis in axes[-len(window.size) :]), channels)
-    operands = [*map(table, tables), x, weights, *vectors]
-    return launch(
-        convolve, plan, operands, [shape], tasks=boxes.total * groups * blocks, scratch=scratch.size
-    )[0]
+    shapes, tasks = [shape, (boxes.total, totals, channels)], boxes.total * groups * blocks
+    return launch(convolve, plan, [*map(table, tables), *operands], shapes, tasks=tasks, scratch=scratch.size)

@@ -1,28 +1,34 @@
-"""What a kernel does to its results on their way out: scale, shift, add a residual and activate."""
+"""What happens to rows of pixels on their way into or out of a kernel, so that it needs no pass of its own."""
 
-import math
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcnn.kernels.activations import ACTIVATIONS, IDENTITY, activate, pull_back
 from jaxcnn.kernels.bridge import ABSENT
 from jaxcnn.kernels.host import LANES
 from jaxcnn.kernels.memory import Floats, inline, routine
-from jaxcnn.kernels.vector import Vector, load, nearest_whole, power_of_two, splat, store, where
+from jaxcnn.kernels.vector import Vector, load, prefetch, splat, store, store_far
 
-ACTIVATIONS = ("identity", "relu", "relu6", "hard_swish", "silu", "gelu")
-IDENTITY, RELU, RELU6, HARD_SWISH, SILU, GELU = range(len(ACTIVATIONS))
-LOG_2 = math.log(2)
-LOG_2_HIGH = 355 / 512  # few bits, so that its multiples are exact
+BLOCK = 16  # rows that are summed in registers
+AHEAD = 1024  # floats, at least, between a prefetch and its load
+SUMS = 2  # rows of totals that undoing leaves: of the cotangent, plain and weighted by `x - mean`
+MOMENTS = 4  # rows that measuring leaves: an origin, the mean about it, the squared deviations, the count
 
 
 class Steps(NamedTuple):
-    """The part of a kernel's plan that describes its epilogue."""
+    """The part of a kernel's plan that says what to do with rows."""
 
-    present: bool = False
+    channels: int = 0  # the length of a row of the vectors and of the totals
+    affine: bool = False
     residual: bool = False
     activation: int = IDENTITY
+    undo: bool = False  # the rows are a cotangent, to be taken back through the activation
+    measure: bool = False
+    discard: bool = False  # only the totals are wanted
+    bypass: bool = False  # see `store_far`
 
 
 class Epilogue(NamedTuple):
@@ -35,72 +41,154 @@ class Epilogue(NamedTuple):
     activation: str
 
 
-def unpack(epilogue: Epilogue | None) -> tuple[Steps, list[ArrayLike]]:
-    """The plan's entry, and the operands `mean, gain, bias, residual`."""
+def unpack(epilogue: Epilogue | None) -> tuple[Steps, ArrayLike, ArrayLike]:
+    """The plan's entry, and the operands `vectors` and `residual`."""
     if epilogue is None:
-        return Steps(), [ABSENT] * 4
+        return Steps(), ABSENT, ABSENT
     mean, gain, bias, residual, activation = epilogue
-    steps = Steps(True, residual is not None, ACTIVATIONS.index(activation))
-    return steps, [mean, gain, bias, ABSENT if residual is None else residual]
+    steps = Steps(len(mean), True, residual is not None, ACTIVATIONS.index(activation))
+    return steps, jnp.stack([mean, gain, bias]), ABSENT if residual is None else residual
 
 
 @inline
-def clamp(x: Vector, low: Vector, high: Vector) -> Vector:
-    """NaN stays NaN."""
-    x = where(x < low, low, x)
-    return where(x > high, high, x)
+def ahead(pitch: int) -> int:
+    """How far to prefetch: a whole number of rows, and at least the next block."""
+    return pitch * max(BLOCK, AHEAD // pitch)
+
+
+@routine
+def copy_rows(
+    source: Floats, source_pitch: int, target: Floats, target_pitch: int, rows: int, length: int, bypass: bool
+) -> None:
+    distance = ahead(source_pitch)
+    if source_pitch == target_pitch == length:
+        rows, length = 1, rows * length
+    for _ in range(rows):
+        for c in range(0, length, LANES):
+            prefetch(source + (distance + c))
+            store_far(target + c, load(source + c, length - c), length - c, bypass)
+        source, target = source + source_pitch, target + target_pitch
+
+
+@routine
+def apply_rows(
+    source: Floats,
+    source_pitch: int,
+    target: Floats,
+    target_pitch: int,
+    rows: int,
+    channels: int,
+    steps: Steps,
+    vectors: Floats,
+    residual: Floats,
+) -> None:
+    """Write rows through an epilogue. The residual is laid out as the target is."""
+    has_residual, activation, bypass, pitch = steps.residual, steps.activation, steps.bypass, steps.channels
+    next_source, next_residual = source + ahead(source_pitch), residual + ahead(target_pitch)
+    for first in range(0, rows, BLOCK):
+        for c in range(0, channels, LANES):
+            count, column = channels - c, vectors + c
+            mean, gain, bias = (
+                load(column, count),
+                load(column + pitch, count),
+                load(column + 2 * pitch, count),
+            )
+            for row in range(first, min(first + BLOCK, rows)):
+                here, there = row * source_pitch + c, row * target_pitch + c
+                prefetch(next_source + here)
+                value = (load(source + here, count) - mean) * gain + bias
+                if has_residual:
+                    prefetch(next_residual + there)
+                    value += load(residual + there, count)
+                store_far(target + there, activate(value, activation), count, bypass)
+
+
+@routine
+def undo_rows(
+    source: Floats,
+    source_pitch: int,
+    target: Floats,
+    target_pitch: int,
+    rows: int,
+    channels: int,
+    steps: Steps,
+    vectors: Floats,
+    residual: Floats,
+    x: Floats,
+    totals: Floats,
+    seen: int,
+) -> None:
+    """Take a cotangent back through the activation of `x`'s epilogue, and add to its `SUMS`."""
+    has_residual, activation, bypass, pitch = steps.residual, steps.activation, steps.bypass, steps.channels
+    next_source, distance, keep = source + ahead(source_pitch), ahead(target_pitch), not steps.discard
+    for first in range(0, rows, BLOCK):
+        for c in range(0, channels, LANES):
+            count, column = channels - c, vectors + c
+            mean, gain, bias = (
+                load(column, count),
+                load(column + pitch, count),
+                load(column + 2 * pitch, count),
+            )
+            total = weighted = splat(0)
+            for row in range(first, min(first + BLOCK, rows)):
+                here, there = row * source_pitch + c, row * target_pitch + c
+                prefetch(next_source + here)
+                prefetch(x + (there + distance))
+                centred, value = load(x + there, count) - mean, load(source + here, count)
+                if keep:
+                    before = centred * gain + bias
+                    if has_residual:
+                        prefetch(residual + (there + distance))
+                        before += load(residual + there, count)
+                    value = pull_back(value, before, activation)
+                    store_far(target + there, value, count, bypass)
+                total += value
+                weighted += value * centred
+            if seen + first:
+                total += load(totals + c, count)
+                weighted += load(totals + (pitch + c), count)
+            store(totals + c, total, count)
+            store(totals + (pitch + c), weighted, count)
 
 
 @inline
-def exp(x: Vector) -> Vector:
-    """`2 ** n * exp(r)` with a small `r`, whose Taylor series is short. NaN gives a finite number."""
-    x = where(x > -87.0, x, -87.0)
-    x = where(x < 87.0, x, 87.0)
-    n = nearest_whole(x * (1 / LOG_2))
-    r = x - n * LOG_2_HIGH - n * (LOG_2 - LOG_2_HIGH)
-    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
-    return series * power_of_two(n)
+def merge(totals: Floats, pitch: int, count: int, mean: Vector, square: Vector, rows: Vector) -> None:
+    """Add some rows' mean about the origin and their squared deviations to `MOMENTS`. Chan et al., 1979."""
+    old, seen = load(totals + pitch, count), load(totals + 3 * pitch, count)
+    weight, difference = rows / (seen + rows), mean - old
+    square += load(totals + 2 * pitch, count) + difference * difference * (seen * weight)
+    store(totals + pitch, old + difference * weight, count)
+    store(totals + 2 * pitch, square, count)
+    store(totals + 3 * pitch, seen + rows, count)
 
 
-@inline
-def normal_cdf(x: Vector) -> Vector:
-    """Abramowitz and Stegun's 26.2.17, within 1e-7."""
-    t = 1.0 / (1.0 + 0.2316419 * abs(x))
-    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    tail = exp(-0.5 * x * x) * (series * (2 * math.pi) ** -0.5)
-    return where(x > 0.0, 1.0 - tail, tail)
+@routine
+def start_moments(origin: Floats, channels: int, totals: Floats, pitch: int) -> None:
+    """Moments are taken about one of the rows, so that a large mean costs no digits."""
+    for c in range(0, channels, LANES):
+        store(totals + c, load(origin + c, channels - c), channels - c)
+        for row in range(1, MOMENTS):
+            store(totals + (row * pitch + c), splat(0), channels - c)
 
 
-@inline
-def activate(x: Vector, activation: int) -> Vector:
-    if activation == RELU:
-        return where(x < 0.0, 0.0, x)
-    if activation == IDENTITY:
-        return x
-    if activation == RELU6:
-        return clamp(x, splat(0), splat(6))
-    if activation == HARD_SWISH:
-        return x * clamp(x * (1 / 6) + 0.5, splat(0), splat(1))
-    if activation == SILU:
-        return x / (1.0 + exp(0.0 - x))
-    return x * normal_cdf(x)
-
-
-@inline
-def pull_back(cotangent: Vector, x: Vector, activation: int) -> Vector:
-    """The cotangent of the activation's input `x`, from that of its output."""
-    if activation == RELU:
-        return where(x > 0.0, cotangent, 0.0)
-    if activation == IDENTITY:
-        return cotangent
-    if activation == RELU6:
-        return where((x > 0.0) & (x < 6.0), cotangent, 0.0)
-    if activation == HARD_SWISH:
-        return cotangent * where(x <= -3.0, 0.0, where(x < 3.0, x * (1 / 3) + 0.5, 1.0))
-    if activation == SILU:
-        sigmoid = 1.0 / (1.0 + exp(0.0 - x))
-        return cotangent * sigmoid * (1.0 + x * (1.0 - sigmoid))
-    return cotangent * (normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+@routine
+def measure_rows(
+    source: Floats, source_pitch: int, rows: int, channels: int, totals: Floats, pitch: int
+) -> None:
+    distance = ahead(source_pitch)
+    for first in range(0, rows, 2 * BLOCK):
+        height = min(2 * BLOCK, rows - first)
+        for c in range(0, channels, LANES):
+            count, block = channels - c, source + (first * source_pitch + c)
+            origin, mean, square = load(totals + c, count), splat(0), splat(0)
+            for i in range(height):
+                prefetch(block + (i * source_pitch + 2 * distance))
+                mean += load(block + i * source_pitch, count) - origin
+            mean *= 1 / height
+            for i in range(height):
+                deviation = load(block + i * source_pitch, count) - origin - mean
+                square += deviation * deviation
+            merge(totals + c, pitch, count, mean, square, splat(height))
 
 
 @routine
@@ -109,23 +197,25 @@ def finish(
     source_pitch: int,
     target: Floats,
     target_pitch: int,
-    pixels: int,
+    rows: int,
     channels: int,
     steps: Steps,
-    mean: Floats,
-    gain: Floats,
-    bias: Floats,
+    vectors: Floats,
     residual: Floats,
+    x: Floats,
+    totals: Floats,
+    seen: int,
 ) -> None:
-    """Write a line of pixels through the epilogue. The residual is laid out as the target is."""
-    present, has_residual, activation = steps.present, steps.residual, steps.activation
-    for pixel in range(pixels):
-        for c in range(0, channels, LANES):
-            count, index = channels - c, pixel * target_pitch + c
-            value = load(source + (pixel * source_pitch + c), count)
-            if present:
-                value = (value - load(mean + c, count)) * load(gain + c, count) + load(bias + c, count)
-                if has_residual:
-                    value += load(residual + index, count)
-                value = activate(value, activation)
-            store(target + index, value, count)
+    """Do what the steps say to some rows. The task has already added `seen` rows to its totals."""
+    if steps.measure:
+        if not seen:
+            start_moments(source, channels, totals, steps.channels)
+        measure_rows(source, source_pitch, rows, channels, totals, steps.channels)
+    if steps.undo:
+        undo_rows(
+            source, source_pitch, target, target_pitch, rows, channels, steps, vectors, residual, x, totals, seen
+        )  # fmt: skip
+    elif steps.affine:
+        apply_rows(source, source_pitch, target, target_pitch, rows, channels, steps, vectors, residual)
+    elif not steps.discard:
+        copy_rows(source, source_pitch, target, target_pitch, rows, channels, steps.bypass)

@@ -1,5 +1,6 @@
 """What the kernels need to know about this CPU."""
 
+import math
 import os
 import platform
 
@@ -33,6 +34,12 @@ LANES, TILE_ROWS = TARGETS[TARGET]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CACHE_LINE = 16  # floats
 CACHE = 2**16  # floats that a task may keep in use: half of a small L2 cache
+FAR = 2**22  # floats: half of an L3 cache
+
+
+def is_far(shape: tuple[int, ...], run: int) -> bool:
+    """Whether to write an array, in runs of this length, past the caches, which could not keep it."""
+    return run % CACHE_LINE == 0 and math.prod(shape) >= FAR
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -13,11 +13,12 @@ from jax import Array
 from jaxcnn.kernels import winograd
 from jaxcnn.kernels.boxes import Boxes, LastBox, View, gather, positions_in
 from jaxcnn.kernels.bridge import kernel, launch
-from jaxcnn.kernels.convolve import forward_taps, reaches, tap_cells
+from jaxcnn.kernels.epilogue import Epilogue, Steps, unpack
 from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, multiply, packed, table
 from jaxcnn.kernels.host import CACHE, LANES, Scratch, ceil_div, even_piece, spread
 from jaxcnn.kernels.memory import Floats, Ints, routine
 from jaxcnn.kernels.reduce import sum_rows
+from jaxcnn.kernels.taps import forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.vector import load, store
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, points_to_kernel, tile_to_points
 from jaxcnn.window import Window
@@ -40,6 +41,8 @@ class Plan(NamedTuple):
     column_blocks: int
     depthwise: bool
     use_winograd: bool
+    before: Steps
+    plain: Steps
     # Scratch memory: the packed cotangents come first.
     panel_size: int
     copy: int
@@ -106,6 +109,7 @@ def correlate(
     depths: Ints,
     x: Floats,
     y: Floats,
+    vectors: Floats,
     result: Floats,
 ) -> None:
     """One block of inputs by one block of outputs, summed over one part of the boxes."""
@@ -121,12 +125,16 @@ def correlate(
     first_box = plan.boxes * part // plan.parts
     for box in range(first_box, plan.boxes * (part + 1) // plan.parts):
         positions, accumulate = positions_in(box, plan.sizes), box - first_box
-        gather(x + first_input, plan.source, box, count, copy, plan.pitch, PANEL)
+        gather(x + first_input, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first_input)
         if plan.use_winograd:
-            gather(y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns, PANEL)
+            gather(
+                y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns, plan.plain, y
+            )
             add_by_winograd(plan, scratch, corners, positions, rows, depths, inputs, columns, accumulate)
         else:
-            gather(y + first_output, plan.target, box, columns, scratch, pitch, plan.panel_size)
+            for j in range(0, columns, PANEL):
+                panel, width = scratch + packed(j, plan.panel_size), min(PANEL, columns - j)
+                gather(y + (first_output + j), plan.target, box, width, panel, pitch, plan.plain, y)
             multiply(
                 copy, rows, inputs * plan.taps, corners, positions, scratch, plan.panel_size, pitch,
                 sums, plan.columns, columns, accumulate, plan.depthwise,
@@ -148,14 +156,16 @@ def correlate(
                 store(target + j, load(cell + (tap * plan.columns + j)), columns - j)
 
 
-def conv_kernel_grad(x: Array, y: Array, window: Window, groups: int) -> Array:
-    """The cotangent of a convolution's kernel, from its input and the cotangent of its output."""
+def conv_kernel_grad(
+    x: Array, y: Array, window: Window, groups: int, before: Epilogue | None = None
+) -> Array:
+    """The cotangent of a convolution's kernel, from its input, less any epilogue, and its output's cotangent."""
     inputs, channels, taps = x.shape[-1] // groups, y.shape[-1], math.prod(window.size)
     depthwise = 1 < groups == channels == x.shape[-1]
     groups = 1 if depthwise else groups
     outputs = channels // groups
     use_winograd = not depthwise and winograd.pays(window, inputs, outputs, len(x))
-    axes = forward_taps(window, len(x))
+    axes, (steps, vectors, _) = simplified(forward_taps(window, len(x))), unpack(before)
     source_reach, target_reach = reaches(axes, use_winograd)
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
 
@@ -187,7 +197,7 @@ def conv_kernel_grad(x: Array, y: Array, window: Window, groups: int) -> Array:
     point_sums = winograd.place(scratch, rows * use_winograd, columns)
     plan = Plan(
         source, target, boxes.last(), boxes.total, parts, taps, inputs, outputs, rows, columns, *blocks,
-        depthwise, use_winograd, panel_size, copy, pitch, sums, patches, cotangents, point_sums,
+        depthwise, use_winograd, steps, Steps(), panel_size, copy, pitch, sums, patches, cotangents, point_sums,
     )  # fmt: skip
     tables = (
         boxes.corners(source) * pitch,
@@ -196,6 +206,6 @@ def conv_kernel_grad(x: Array, y: Array, window: Window, groups: int) -> Array:
     )
     shape, tasks = (parts, *window.size, inputs, channels), parts * groups * math.prod(blocks)
     (partial,) = launch(
-        correlate, plan, [*map(table, tables), x, y], [shape], tasks=tasks, scratch=scratch.size
+        correlate, plan, [*map(table, tables), x, y, vectors], [shape], tasks=tasks, scratch=scratch.size
     )
     return sum_rows(partial)

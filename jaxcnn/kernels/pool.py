@@ -1,22 +1,25 @@
 """Max pooling and its gradient.
 
-Both go through their result a line at a time and follow links, made here for each axis, between a cell of
-the input and the windows that hold it. Padding is just an absent link.
+Both build their result a line at a time in scratch memory. They follow links, made here, between a line of
+the input and the lines of windows that hold it, and sweep along them once for each tap of the window's width.
+Padding is just an absent link.
 """
 
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcnn.kernels.boxes import three_axes
 from jaxcnn.kernels.bridge import ABSENT, kernel, launch
-from jaxcnn.kernels.convolve import forward_taps
-from jaxcnn.kernels.host import CACHE, LANES, ceil_div
+from jaxcnn.kernels.epilogue import Epilogue, Steps, apply_rows, copy_rows, unpack
+from jaxcnn.kernels.host import CACHE, LANES, ceil_div, is_far, round_up
 from jaxcnn.kernels.memory import Floats, Ints, address_of, at, routine
 from jaxcnn.kernels.normalise import MomentsGrad, through_moments
-from jaxcnn.kernels.vector import load, splat, store, where
+from jaxcnn.kernels.taps import forward_taps
+from jaxcnn.kernels.vector import load, prefetch, splat, store, where
 from jaxcnn.window import Shape, Window
 
 
@@ -25,11 +28,15 @@ class Plan(NamedTuple):
     height: int
     width: int
     channels: int
+    pitch: int  # of pixels in scratch memory
     lines: int
     share: int  # lines per task
     image: int  # floats in one image of the array that the links lead to
-    has_gain: bool
+    next_line: int  # and from one of its lines to the one that takes its part for the result's next line
+    window: int  # along the width
+    stride: int
     has_moments: bool
+    steps: Steps
 
 
 @routine
@@ -53,37 +60,50 @@ def pick_maxima(
     starts: Ints,
     offsets: Ints,
     taps: Ints,
+    sweeps: Ints,
     x: Floats,
-    gain: Floats,
+    vectors: Floats,
     winners: Floats,
     winning_taps: Floats,
+    y: Floats,
 ) -> None:
-    channels, found, along = plan.channels, at(address_of(scratch), Ints), starts + (plan.depth + plan.height)
+    channels, pitch, width, step = plan.channels, plan.pitch, plan.width, plan.stride * plan.channels
+    best, best_taps, found = (
+        scratch,
+        scratch + width * pitch,
+        at(address_of(scratch + 2 * width * pitch), Ints),
+    )
     for line in range(task * plan.share, min((task + 1) * plan.share, plan.lines)):
-        length = link_line(plan, line, starts, offsets, taps, found)
-        for w in range(plan.width):
-            first, end = along[w], along[w + 1]
-            for c in range(0, channels, LANES):
-                count, sign = channels - c, splat(1)
-                if plan.has_gain:
-                    scale = load(gain + c, count)
-                    sign = where(scale > 0.0, 1.0, where(scale < 0.0, -1.0, 0.0))
-                winner, tap = splat(-math.inf), splat(-1)
-                if length and first < end:
-                    winner, tap = (
-                        load(x + (found[0] + offsets[first] + c), count),
-                        splat(found[1] + taps[first]),
+        for i in range(0, width * pitch, LANES):
+            store(best + i, splat(-math.inf))
+            store(best_taps + i, splat(-1))
+        for i in range(0, link_line(plan, line, starts, offsets, taps, found), 2):
+            for j in range(plan.window):
+                first, end, tap = sweeps[3 * j], sweeps[3 * j + 1], splat(found[i + 1] + j)
+                for c in range(0, channels, LANES):
+                    source, count, sign = (
+                        x + (found[i] + sweeps[3 * j + 2] * channels + c),
+                        channels - c,
+                        splat(1),
                     )
-                best = winner * sign
-                for i in range(0, length, 2):
-                    for j in range(first + (i == 0), end):
-                        value = load(x + (found[i] + offsets[j] + c), count)
-                        wins = ~(value * sign <= best) & (best == best)  # the first NaN wins too
-                        best, winner = where(wins, value * sign, best), where(wins, value, winner)
-                        tap = where(wins, splat(found[i + 1] + taps[j]), tap)
-                index = (line * plan.width + w) * channels + c
-                store(winners + index, winner, count)
-                store(winning_taps + index, tap, count)
+                    if plan.steps.affine:
+                        gain = load(vectors + (channels + c), count)
+                        sign = where(gain > 0.0, 1.0, where(gain < 0.0, -1.0, 0.0))
+                    upcoming = source + plan.next_line
+                    for w in range(first, end):
+                        prefetch(upcoming + w * step)
+                        value, cell = load(source + w * step, count), w * pitch + c
+                        old, old_tap = load(best + cell), load(best_taps + cell)
+                        wins = (old_tap < 0.0) | ~(value * sign <= old * sign) & (
+                            old == old
+                        )  # or the first NaN
+                        store(best + cell, where(wins, value, old))
+                        store(best_taps + cell, where(wins, tap, old_tap))
+        here = line * width * channels
+        copy_rows(best, pitch, winners + here, channels, width, channels, plan.steps.bypass)
+        copy_rows(best_taps, pitch, winning_taps + here, channels, width, channels, plan.steps.bypass)
+        if plan.steps.affine:
+            apply_rows(best, pitch, y + here, channels, width, channels, plan.steps, vectors, y)
 
 
 @kernel
@@ -95,39 +115,49 @@ def route_to_maxima(
     starts: Ints,
     offsets: Ints,
     taps: Ints,
+    sweeps: Ints,
     cotangent: Floats,
     winning_taps: Floats,
-    gain: Floats,
     x: Floats,
-    mean: Floats,
-    slope: Floats,
-    offset: Floats,
+    vectors: Floats,
     result: Floats,
 ) -> None:
-    channels, found, along = plan.channels, at(address_of(scratch), Ints), starts + (plan.depth + plan.height)
+    channels, pitch, width, step = plan.channels, plan.pitch, plan.width, plan.stride * plan.pitch
+    found, has_moments = at(address_of(scratch + width * pitch), Ints), plan.has_moments
     for line in range(task * plan.share, min((task + 1) * plan.share, plan.lines)):
-        length = link_line(plan, line, starts, offsets, taps, found)
-        for w in range(plan.width):
-            pixel = (line * plan.width + w) * channels
+        here = line * width * channels
+        for w in range(width):
             for c in range(0, channels, LANES):
-                count, total = channels - c, splat(0)
-                for i in range(0, length, 2):
-                    for j in range(along[w], along[w + 1]):
-                        index = found[i] + offsets[j] + c
-                        won = load(winning_taps + index, count) == splat(found[i + 1] + taps[j])
-                        total += where(won, load(cotangent + index, count), 0.0)
-                if plan.has_gain:
-                    total *= load(gain + c, count)
-                if plan.has_moments:
-                    total += through_moments(x + pixel, mean, slope, offset, c, count)
-                store(result + (pixel + c), total, count)
+                value = splat(0)
+                if has_moments:
+                    value = through_moments(
+                        x + (here + w * channels + c), vectors + c, channels, channels - c
+                    )
+                store(scratch + (w * pitch + c), value)
+        for i in range(0, link_line(plan, line, starts, offsets, taps, found), 2):
+            for j in range(plan.window):
+                first, end, tap = sweeps[3 * j], sweeps[3 * j + 1], splat(found[i + 1] + j)
+                for c in range(0, channels, LANES):
+                    target, count = scratch + (sweeps[3 * j + 2] * pitch + c), channels - c
+                    gain, source = load(vectors + c, count), found[i] + c
+                    for w in range(first, end):
+                        cell = source + w * channels
+                        share = where(
+                            load(winning_taps + cell, count) == tap, load(cotangent + cell, count), 0.0
+                        )
+                        store(target + w * step, load(target + w * step) + share * gain)
+        copy_rows(scratch, pitch, result + here, channels, width, channels, plan.steps.bypass)
 
 
-def max_pool(x: Array, window: Window, gain: Array | None = None) -> list[Array]:
-    """Each window's cell for which `x * gain` is largest, and the number of its tap."""
-    shape = (len(x), *window.output, x.shape[-1])
-    plan, links = _link(window, shape, x.shape, False, gain is not None, False)
-    return _run(pick_maxima, plan, window, [*links, x, ABSENT if gain is None else gain], [shape, shape])
+def max_pool(x: Array, window: Window, epilogue: Epilogue | None = None) -> list[Array]:
+    """Each window's largest cell and the number of its tap.
+
+    With an epilogue that never decreases, its maxima come first, and then the cells that give them.
+    """
+    shape, (steps, vectors, _) = (len(x), *window.output, x.shape[-1]), unpack(epilogue)
+    shapes = [shape, shape, shape if epilogue else (0,)]
+    winners, taps, y = _run(pick_maxima, window, x.shape, [x, vectors], shapes, steps, False)
+    return [y, winners, taps] if epilogue else [winners, taps]
 
 
 def max_pool_grad(
@@ -138,38 +168,55 @@ def max_pool_grad(
     moments: MomentsGrad | None = None,
 ) -> Array:
     """The cotangent of a max pool's input, and of the normalising before it if there is a `gain`."""
-    shape = (len(taps), *window.input, taps.shape[-1])
-    plan, links = _link(window, shape, taps.shape, True, gain is not None, moments is not None)
-    operands = [*links, cotangent, taps, ABSENT if gain is None else gain, *(moments or MomentsGrad())]
-    return _run(route_to_maxima, plan, window, operands, [shape])[0]
+    shape, (x, *vectors) = (len(taps), *window.input, taps.shape[-1]), moments or [ABSENT]
+    stacked = jnp.stack([jnp.ones(shape[-1], jnp.float32) if gain is None else gain, *vectors])
+    operands = [cotangent, taps, x, stacked]
+    return _run(route_to_maxima, window, taps.shape, operands, [shape], Steps(), moments is not None)[0]
 
 
-def _run(function: Any, plan: Plan, window: Window, operands: list, shapes: list[Shape]) -> list[Array]:
-    tasks, scratch = ceil_div(plan.lines, plan.share), 2 * math.prod(window.size[:-1])
-    return list(launch(function, plan, operands, shapes, tasks=tasks, scratch=scratch))
-
-
-def _link(
-    window: Window, shape: Shape, other: Shape, backwards: bool, has_gain: bool, has_moments: bool
-) -> tuple[Plan, list[np.ndarray]]:
-    """For each coordinate of a result of this shape, axis after axis, its links into the `other` array."""
-    sizes, other_sizes, tap_counts = (three_axes(s, 1) for s in (shape[1:-1], other[1:-1], window.size))
+def _run(
+    function: Any,
+    window: Window,
+    other: Shape,
+    operands: list,
+    shapes: list[Shape],
+    steps: Steps,
+    has_moments: bool,
+) -> list[Array]:
+    """Link each coordinate of the first result, axis after axis, to the `other` array, and launch."""
+    (batch, *space, channels), backwards = shapes[0], function is route_to_maxima
+    sizes, other_sizes, tap_counts = (three_axes(s, 1) for s in (space, other[1:-1], window.size))
+    _, depth, height, width = forward_taps(window, batch)
     counts, offsets, taps = [], [], []
-    for i, axis in enumerate(forward_taps(window, shape[0])[1:]):
+    for i, axis in enumerate([depth, height]):
         cells = np.arange(axis.target)[:, None] * axis.stride + np.array(axis.offsets)
         output, tap = np.nonzero((cells >= 0) & (cells < axis.source))
         here, there = (cells[output, tap], output) if backwards else (output, cells[output, tap])
         order = np.argsort(here, kind="stable")
         counts.append(np.bincount(here, minlength=sizes[i]))
-        offsets.append(there[order] * math.prod(other_sizes[i + 1 :]) * shape[-1])
+        offsets.append(there[order] * math.prod(other_sizes[i + 1 :]) * channels)
         taps.append(tap[order] * math.prod(tap_counts[i + 1 :]))
-    links = [
-        np.cumsum(np.concatenate([[0], *counts])),
-        np.concatenate([*offsets, [0]]),
-        np.concatenate([*taps, [0]]),
+    # For each tap along the width: the first window in which it is not padding, the end of those, its offset.
+    sweeps = [
+        (
+            max(-(offset // width.stride), 0),
+            min(ceil_div(width.source - offset, width.stride), width.target),
+            offset,
+        )
+        for offset in width.offsets
     ]
-    lines, share = shape[0] * sizes[0] * sizes[1], ceil_div(CACHE // 4, sizes[2] * shape[-1])
+    tables = [
+        np.cumsum(np.concatenate([[0], *counts])),
+        [*np.concatenate(offsets), 0],
+        [*np.concatenate(taps), 0],
+        sweeps,
+    ]
+    lines, pitch = batch * sizes[0] * sizes[1], round_up(channels, LANES)
     plan = Plan(
-        sizes[0], sizes[1], sizes[2], shape[-1], lines, share, math.prod(other[1:]), has_gain, has_moments
-    )
-    return plan, [link.astype(np.int32) for link in links]
+        sizes[0], sizes[1], sizes[2], channels, pitch, lines, ceil_div(CACHE // 4, sizes[2] * pitch),
+        math.prod(other[1:]), height.stride * width.source * channels, tap_counts[2], width.stride,
+        has_moments, steps._replace(bypass=is_far(shapes[0], channels)),
+    )  # fmt: skip
+    operands = [*(np.array(table, np.int32).ravel() for table in tables), *operands]
+    scratch = 2 * sizes[2] * pitch + 2 * math.prod(window.size[:-1])
+    return list(launch(function, plan, operands, shapes, tasks=ceil_div(lines, plan.share), scratch=scratch))

@@ -1,15 +1,14 @@
-"""Sums and moments over rows, in an order that depends on shapes alone."""
+"""Joining the totals that tasks leave, in an order that depends on shapes alone."""
 
 from typing import NamedTuple
 
 from jax import Array
 
 from jaxcnn.kernels.bridge import kernel, launch
+from jaxcnn.kernels.epilogue import BLOCK, MOMENTS, merge, start_moments
 from jaxcnn.kernels.host import CACHE, LANES, ceil_div, round_up
-from jaxcnn.kernels.memory import Floats, Ints, inline
-from jaxcnn.kernels.vector import Vector, load, splat, store
-
-BLOCK = 8  # rows that are summed in registers; as many streams as a prefetcher follows
+from jaxcnn.kernels.memory import Floats, Ints
+from jaxcnn.kernels.vector import load, splat, store
 
 
 class Rows(NamedTuple):
@@ -49,64 +48,33 @@ def sum_rows(x: Array) -> Array:
     return launch(add_rows, plan, [x], [x.shape[1:]], tasks=ceil_div(columns, plan.share))[0]
 
 
-@inline
-def merge(means: Floats, squares: Floats, seen: int, mean: Vector, square: Vector, count: int) -> None:
-    """Add `count` rows' mean and sum of squared deviations to those of `seen` rows. Chan et al., 1979."""
-    if seen:
-        weight, difference = count / (seen + count), mean - load(means)
-        mean = load(means) + difference * weight
-        square += load(squares) + difference * difference * (seen * weight)
-    store(means, mean)
-    store(squares, square)
-
-
-@kernel
-def measure(task: int, memo: Ints, scratch: Floats, plan: Rows, x: Floats, parts: Floats) -> None:
-    """The moments of some rows, taken about the array's first row so that a large mean costs no digits."""
-    channels, first = plan.channels, task * plan.share
-    pitch, end = (channels + LANES - 1) // LANES * LANES, min(first + plan.share, plan.length)
-    means = parts + 2 * task * pitch
-    for row in range(first, end, 2 * BLOCK):
-        count = min(2 * BLOCK, end - row)
-        for c in range(0, channels, LANES):
-            origin, block = load(x + c, channels - c), x + (row * channels + c)
-            mean = square = splat(0)
-            for i in range(count):
-                mean += load(block + i * channels, channels - c) - origin
-            mean *= 1 / count
-            for i in range(count):
-                deviation = load(block + i * channels, channels - c) - origin - mean
-                square += deviation * deviation
-            merge(means + c, means + (pitch + c), row - first, mean, square, count)
-
-
 @kernel
 def combine(
-    task: int,
-    memo: Ints,
-    scratch: Floats,
-    plan: Rows,
-    x: Floats,
-    parts: Floats,
-    mean: Floats,
-    variance: Floats,
+    task: int, memo: Ints, scratch: Floats, plan: Rows, parts: Floats, mean: Floats, variance: Floats
 ) -> None:
-    channels = plan.channels
-    pitch = (channels + LANES - 1) // LANES * LANES
-    for part in range((plan.length + plan.share - 1) // plan.share):
-        seen = part * plan.share
-        for c in range(0, channels, LANES):
-            source, count = parts + (2 * part * pitch + c), min(plan.share, plan.length - seen)
-            merge(scratch + c, scratch + (pitch + c), seen, load(source), load(source + pitch), count)
-    for c in range(0, channels, LANES):
-        store(mean + c, load(x + c, channels - c) + load(scratch + c), channels - c)
-        store(variance + c, load(scratch + (pitch + c)) * (1 / plan.length), channels - c)
+    pitch = plan.channels
+    start_moments(parts, pitch, scratch, pitch)
+    for part in range(plan.length):
+        for c in range(0, pitch, LANES):
+            source, count = parts + (part * MOMENTS * pitch + c), pitch - c
+            centre = load(source, count) - load(scratch + c, count) + load(source + pitch, count)
+            merge(
+                scratch + c,
+                pitch,
+                count,
+                centre,
+                load(source + 2 * pitch, count),
+                load(source + 3 * pitch, count),
+            )
+    for c in range(0, pitch, LANES):
+        totals, count = scratch + c, pitch - c
+        store(mean + c, load(totals, count) + load(totals + pitch, count), count)
+        store(variance + c, load(totals + 2 * pitch, count) / load(totals + 3 * pitch, count), count)
 
 
-def moments(x: Array) -> tuple[Array, Array]:
-    """The mean and the variance of each channel."""
-    plan = Rows.of(x)
-    pitch = round_up(plan.channels, LANES)
-    (parts,) = launch(measure, plan, [x], [(plan.tasks, 2, pitch)], tasks=plan.tasks)
-    mean, variance = launch(combine, plan, [x, parts], [x.shape[-1:]] * 2, tasks=1, scratch=2 * pitch)
+def join_moments(parts: Array) -> tuple[Array, Array]:
+    """The mean and the variance of each channel, from each task's `MOMENTS`."""
+    count, _, channels = parts.shape
+    plan = Rows(count, channels, count)
+    mean, variance = launch(combine, plan, [parts], [(channels,)] * 2, tasks=1, scratch=MOMENTS * channels)
     return mean, variance

@@ -1,4 +1,4 @@
-"""SIMD for numba code: a vector of `LANES` floats with the usual operators, and two unrolled kernels."""
+"""SIMD for numba code: a vector of `LANES` floats with the usual operators, and the unrolled kernels."""
 
 import functools
 import itertools
@@ -66,11 +66,13 @@ for _name, _method in [("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("true
 for _operator, _sign in [(operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.eq, "==")]:
     _define(_operator, Mask, functools.partial(lambda sign, b, x, y: b.fcmp_ordered(sign, x, y), _sign))
 instruction(Mask, Mask, Mask, name=operator.and_)(ir.IRBuilder.and_)
+instruction(Mask, Mask, Mask, name=operator.or_)(ir.IRBuilder.or_)
 instruction(Mask, Mask, name=operator.invert)(lambda builder, mask: builder.xor(mask, BITS([1] * LANES)))
 instruction(Vector, Vector, name=abs)(lambda builder, x: _llvm(builder, f"fabs.v{LANES}f32", FLOATS, x))
 
 
 @instruction(Vector, types.float64)
+@instruction(Vector, types.float32)
 @instruction(Vector, Int)
 def splat(builder: Any, number: Any) -> Any:
     """A number in every lane."""
@@ -91,6 +93,19 @@ def nearest_whole(builder: Any, x: Any) -> Any:
 
 
 @instruction(Vector, Vector)
+def sqrt(builder: Any, x: Any) -> Any:
+    return _llvm(builder, f"sqrt.v{LANES}f32", FLOATS, x)
+
+
+@instruction(Vector, Vector)
+def sum_of_lanes(builder: Any, x: Any) -> Any:
+    """The sum, in every lane."""
+    for bit in range(LANES.bit_length() - 1):
+        x = builder.fadd(x, builder.shuffle_vector(x, x, INTS([lane ^ 1 << bit for lane in range(LANES)])))
+    return x
+
+
+@instruction(Vector, Vector)
 def power_of_two(builder: Any, whole: Any) -> Any:
     """`2 ** whole`, by writing the exponent's bits."""
     info = np.finfo(np.float32)
@@ -98,7 +113,8 @@ def power_of_two(builder: Any, whole: Any) -> Any:
     return builder.bitcast(builder.shl(exponent, INTS([info.nmant] * LANES)), FLOATS)
 
 
-def _first(builder: Any, count: Any) -> Any:
+@instruction(Mask, Int)
+def first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", INTS(list(range(LANES))), _every_lane(builder, builder.trunc(count, INT)))
 
 
@@ -118,7 +134,7 @@ def load(builder: Any, pointer: Any, count: Any = None) -> Any:
         with whole:
             builder.store(load(builder, pointer), result)
         with part:
-            args = pointer, INT(4), _first(builder, count), FLOATS(None)
+            args = pointer, INT(4), first_lanes(builder, count), FLOATS(None)
             builder.store(_llvm(builder, f"masked.load.v{LANES}f32.p0", FLOATS, *args), result)
     return builder.load(result)
 
@@ -135,8 +151,28 @@ def store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
         with whole:
             store(builder, pointer, value)
         with part:
-            args = value, pointer, INT(4), _first(builder, count)
+            args = value, pointer, INT(4), first_lanes(builder, count)
             _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *args)
+
+
+@instruction(Nothing, Floats, Vector, Int, Int)
+def store_far(builder: Any, pointer: Any, value: Any, count: Any, bypass: Any) -> None:
+    """`store`, or if `bypass`, write the whole vector to memory without first reading its cache line."""
+    aligned = builder.icmp_signed(
+        "==", builder.and_(builder.ptrtoint(pointer, WORD), WORD(4 * LANES - 1)), WORD(0)
+    )
+    with builder.if_else(builder.and_(cgutils.is_true(builder, bypass), aligned)) as (direct, cached):
+        with direct:
+            written = builder.store(value, _as_vector(builder, pointer), align=4 * LANES)
+            written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+        with cached:
+            store(builder, pointer, value, count)
+
+
+@instruction(Nothing, Floats)
+def prefetch(builder: Any, pointer: Any) -> None:
+    """Start to bring a line into the L2 cache. Any address will do: it never faults."""
+    _llvm(builder, "prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))
 
 
 def _offset(builder: Any, pointer: Any, count: Any, size: Any = 1) -> Any:
@@ -200,6 +236,18 @@ def multiply_panel(
             done = builder.mul(whole, WORD(height))
             with builder.if_then(builder.icmp_signed("<", done, row_count)):
                 tile(done, short, width, lanewise)
+
+
+@instruction(Nothing, Floats, Int, Floats, Int)
+def transpose_square(builder: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> None:
+    """Transpose `LANES` rows of `LANES` floats, by interleaving the two halves of the rows again and again."""
+    half = LANES // 2
+    rows = [load(builder, _offset(builder, source, i, source_pitch)) for i in range(LANES)]
+    picks = [INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):
+        rows = [builder.shuffle_vector(rows[i], rows[half + i], pick) for i in range(half) for pick in picks]
+    for i, row in enumerate(rows):
+        store(builder, _offset(builder, target, i, target_pitch), row)
 
 
 def both_sides(*factors: np.ndarray) -> Any:

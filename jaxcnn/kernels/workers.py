@@ -38,14 +38,18 @@ ASK_FOR_HUGE_PAGES = mmap.MADV_HUGEPAGE if sys.platform == "linux" else 0
 HEADER = np.dtype([("tasks", np.int32), ("scratch", np.int32)])
 HEADER_SIZE = HEADER.itemsize
 # A job is this record, then the counters below, each on a cache line of its own.
-JOB = np.dtype([(name, WORD) for name in ("frame", "kernel", "tasks", "members", "scratch", "workers")])
+JOB = np.dtype(
+    [(name, WORD) for name in ("frame", "kernel", "tasks", "members", "scratch", "workers", "key")]
+)
 HOLDERS, ARRIVED, DONE, CLAIMED = range(4)  # CLAIMED is one counter for each worker's share of the tasks
 WORKSPACE = np.dtype([("memo", WORD), ("addresses", WORD, MOST_BUFFERS)])
 CELL = np.dtype([("value", WORD)])
 OUT_OF_MEMORY = np.frombuffer(b"jaxcnn ran out of memory. Use a smaller batch.\0", np.uint8)
 
-malloc, calloc, free = libc("malloc", 1), libc("calloc", 2), libc("free", 1)
+calloc, free = libc("calloc", 2), libc("free", 1)
 madvise, sched_yield = libc("madvise", 3), libc("sched_yield", 0)
+aligned_alloc = libc("aligned_alloc", 2)
+get_specific, set_specific = libc("pthread_getspecific", 1), libc("pthread_setspecific", 2)
 
 
 @routine
@@ -88,12 +92,28 @@ def find_member(frame_address: int, member: int, addresses: Words) -> None:
 
 
 @routine
-def run_tasks(job_address: int, memory: int) -> None:
+def own_scratch(key: int, size: int) -> int:
+    """This thread's scratch memory, or null. It is kept between calls, since fresh pages are slow."""
+    memory = get_specific(key)
+    if not memory or at(memory, Words)[0] < size:
+        free(memory)
+        size = (size + LINE + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE
+        memory = aligned_alloc(HUGE_PAGE, size)
+        set_specific(key, memory)
+        if not memory:
+            return 0
+        if ASK_FOR_HUGE_PAGES:
+            madvise(memory, size, ASK_FOR_HUGE_PAGES)
+        at(memory, Words)[0] = size - LINE
+    return memory + LINE
+
+
+@routine
+def run_tasks(job_address: int, scratch: int) -> None:
     """Work through this thread's share of the tasks, then help with the others'."""
     job, space = at(job_address, JOB), local(WORKSPACE)
     memo = address_of(space)
     a = at(memo, Words) + 1
-    scratch = (memory + LINE - 1) // LINE * LINE
     total, member, done = job.tasks * job.members, -1, 0
     arrival = fetch_add(counter(job_address, ARRIVED), 1)
     for turn in range(job.workers):
@@ -154,14 +174,13 @@ def ask_for_huge_pages(frame_address: int) -> None:
 
 def help_out(job: int) -> None:
     """What a pool thread runs. If it gets no scratch memory, it leaves the tasks to the others."""
-    memory = malloc(at(job, JOB).scratch)
-    if memory:
-        run_tasks(job, memory)
-        free(memory)
+    scratch = own_scratch(at(job, JOB).key, at(job, JOB).scratch)
+    if scratch:
+        run_tasks(job, scratch)
     release(job)
 
 
-def handle(frame_address: int, kernel: int, helper: int, cores: int) -> int:
+def handle(frame_address: int, kernel: int, helper: int, cores: int, key: int) -> int:
     """Run `kernel` for an XLA call frame, and return null or an XLA error."""
     frame = at(frame_address, CALL_FRAME)
     if frame.extension_start and at(frame.extension_start, EXTENSION).type == METADATA_EXTENSION:
@@ -172,14 +191,13 @@ def handle(frame_address: int, kernel: int, helper: int, cores: int) -> int:
         return 0
 
     plan, result = at(buffer_at(frame_address, 0), BUFFER), buffer_at(frame_address, frame.args.size)
-    header = at(plan.data, HEADER)
-    members = product(result, 0) // product(result, plan.rank - 1)
+    header, members = at(plan.data, HEADER), 1
+    for axis in range(plan.rank - 1):
+        members *= at(at(result, BUFFER).dims, Words)[axis]
     workers = max(min(header.tasks * members, pool_size(frame_address), cores), 1)
-    scratch = 4 * header.scratch + LINE
-    job_address, memory = calloc(1 + CLAIMED + workers, LINE), malloc(scratch)
-    if not (job_address and memory):
+    job_address, scratch = calloc(1 + CLAIMED + workers, LINE), own_scratch(key, 4 * header.scratch)
+    if not (job_address and scratch):
         free(job_address)
-        free(memory)
         error = local(CREATE_ERROR)
         error.struct_size, error.errc = CREATE_ERROR_SIZE, RESOURCE_EXHAUSTED
         error.message = OUT_OF_MEMORY.ctypes.data
@@ -189,7 +207,7 @@ def handle(frame_address: int, kernel: int, helper: int, cores: int) -> int:
         ask_for_huge_pages(frame_address)
     job = at(job_address, JOB)
     job.frame, job.kernel, job.tasks, job.members = frame_address, kernel, header.tasks, members
-    job.scratch, job.workers = scratch, workers
+    job.scratch, job.workers, job.key = 4 * header.scratch, workers, key
     counter(job_address, HOLDERS)[0] = workers
     request = local(SCHEDULE)
     request.struct_size, request.ctx, request.task, request.data = (
@@ -203,9 +221,8 @@ def handle(frame_address: int, kernel: int, helper: int, cores: int) -> int:
             frame.api, call(at(frame.api, API).XLA_FFI_ThreadPool_Schedule, (address_of(request),))
         ):
             release(job_address)
-    run_tasks(job_address, memory)
+    run_tasks(job_address, scratch)
     while fetch_add(counter(job_address, DONE), 0) < job.tasks * members:
         sched_yield()
-    free(memory)
     release(job_address)
     return 0

@@ -1,6 +1,7 @@
 """Layers that are random in training."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ class Dropout(BuiltIn):
             raise JaxcnnError(f"{type(self).__name__} is random in training. Pass key=jax.random.key(...).")
         value = x.value()
         keep = 1 - jnp.asarray(self.rate, jnp.float32)
-        kept = jax.random.bernoulli(key, keep, self.mask_shape(value.shape))
+        kept = _uniform(key, self.mask_shape(value.shape)) < keep
         scaled = (value / jnp.where(keep > 0, keep, 1)).astype(jnp.result_type(value, float))
         return Chain(jnp.where(kept, scaled, 0)), state
 
@@ -48,3 +49,16 @@ class StochasticDepth(Dropout):
 
     def mask_shape(self, shape: Shape) -> Shape:
         return shape[0], *[1] * (len(shape) - 1)
+
+
+def _uniform(key: Array, shape: Shape) -> Array:
+    """Draws from [0, 1), as a keyed hash of each cell's index.
+
+    On the CPU `jax.random` makes a dozen passes over memory; XLA fuses this into the one that uses it.
+    """
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    for word in jax.random.bits(key, (2,), jnp.uint32):
+        bits ^= word
+        for shift, odd in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):  # MurmurHash3's finaliser
+            bits = (bits ^ bits >> shift) * jnp.uint32(odd)
+    return (bits >> 8).astype(jnp.float32) * 2.0**-24

@@ -11,7 +11,7 @@ from jaxcnn import ops
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
 from jaxcnn.nn.layer import BuiltIn, Tree, check_count, require
-from jaxcnn.ops.convolution import floating, prepare
+from jaxcnn.ops.convolution import floating
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.ops.pointwise import per_channel
 from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
@@ -84,10 +84,10 @@ class Conv(_Sliding):
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
-        settings = self.stride, self.padding, self.dilation, self.groups, self.pad_mode, self.flip
-        value, kernel = self.operands(params, x.value())
-        op, value, kernel = prepare(value, kernel, *settings)
-        return self.biased(params, Chain(value, (op, kernel))), state
+        settings = {
+            n: getattr(self, n) for n in ("stride", "padding", "dilation", "groups", "pad_mode", "flip")
+        }
+        return self.biased(params, x.convolve(require(params, "kernel")[0], train, **settings)), state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -186,8 +186,10 @@ class Convolution(Op):
         return [self._convolve(args[0], args[1], canonical=True)]
 
     def kernel(self, *args: Array) -> Arrays:
-        functions = {OUTPUT: kernels.conv, INPUT: kernels.conv_input_grad, KERNEL: kernels.conv_kernel_grad}
-        return [functions[self.solve_for](args[0], args[1], self.window, self.groups)]
+        operands = args[0], args[1], self.window, self.groups
+        if self.solve_for == KERNEL:
+            return [kernels.conv_kernel_grad(*operands)]
+        return (kernels.conv if self.solve_for == OUTPUT else kernels.conv_input_grad)(*operands)
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         pairs = [(tangents[0], args[1]), (args[0], tangents[1])]

@@ -1,17 +1,18 @@
 """Fusion: collect the steps from a convolution to a pool, and run them in few passes over memory."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import Convolution, floating
-from jaxcnn.ops.pointwise import Pointwise, moments, per_channel
+from jaxcnn.ops.convolution import Convolution, floating, prepare
+from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.pointwise import Moments, Pointwise, moments, per_channel
 from jaxcnn.ops.pooling import max_pool
-from jaxcnn.ops.primitive import Arrays, Op
+from jaxcnn.ops.primitive import Arrays, Op, Sparse
 from jaxcnn.window import Shape, Window
 
 NEVER_DECREASING = ("identity", "relu", "relu6")
@@ -21,8 +22,8 @@ NEVER_DECREASING = ("identity", "relu", "relu6")
 class Chain:
     """An array that is not computed yet: `activation(normalise(conv(x) + bias) + residual)`.
 
-    Any step may be absent. Each method adds one; where that would be out of order, it computes what came
-    before and starts a new chain.
+    In training, `x` may first go through the end of the chain `before`. Any step may be absent.
+    Each method adds one; where that would be out of order, it computes what it has and starts a new chain.
     """
 
     x: Array
@@ -31,6 +32,7 @@ class Chain:
     norm: tuple[Array, ...] | None = None  # mean, variance, scale, bias
     residual: Array | None = None
     pointwise: Pointwise = dataclasses.field(default_factory=Pointwise)
+    before: tuple[Pointwise, list[Array]] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -45,12 +47,23 @@ class Chain:
 
     def value(self) -> Array:
         """Run the steps."""
-        if self.bias is None and self.norm is None and self._open_to_residual:
-            return self._convolved()
-        if self.conv is None or self.pointwise.pool is not None:
-            return self.pointwise(*floating(self._convolved()), *self._pointwise_args())[0]
+        if not self._has_pointwise_steps:
+            return self._convolved()[0]
+        if self.conv is None or self.before is not None or self.pointwise.pool is not None:
+            return self.pointwise(*floating(self._convolved()[0]), *self._pointwise_args())[0]
         op, kernel = self.conv
         return ConvolutionAndPointwise(op, self.pointwise)(self.x, kernel, *self._pointwise_args())[0]
+
+    def convolve(self, kernel: Array, train: bool, pad_mode: str, **settings: Any) -> Self:
+        """Start a new chain with `ops.conv`.
+
+        A gradient needs the array between a convolution and its norm, but not the one after the activation.
+        So in training that one is never stored: the next convolution computes it as it reads.
+        """
+        defer = train and self._has_pointwise_steps and self.residual is None and pad_mode == "zeros"
+        (x,) = floating(self._convolved()[0] if defer else self.value())
+        op, x, kernel = prepare(x, jnp.asarray(kernel, x.dtype), pad_mode=pad_mode, **settings)
+        return type(self)(x, (op, kernel), before=(self.pointwise, self._pointwise_args()) if defer else None)
 
     def normalise(self, mean: Array, variance: Array, scale: Array, bias: Array, eps: float) -> Self:
         """Add BatchNorm with stored statistics."""
@@ -63,8 +76,8 @@ class Chain:
     def normalise_by_batch(self, scale: Array, bias: Array, eps: float) -> tuple[Self, Array, Array]:
         """Add BatchNorm with the batch's own mean and variance, and return those too."""
         chain = self._before_norm()
-        x = chain._convolved()  # a bias only moves the mean, so it is never added
-        mean, variance = moments(lax.stop_gradient(x))
+        x, *measured = chain._convolved(measure=True)  # a bias only moves the mean, so it is never added
+        mean, variance = measured or moments(lax.stop_gradient(x))
         norm = (mean, variance, *per_channel(x, scale=scale, bias=bias))
         result = type(self)(x, norm=norm, pointwise=Pointwise(eps, own_moments=True))
         return result, mean if chain.bias is None else mean + lax.stop_gradient(chain.bias), variance
@@ -85,9 +98,8 @@ class Chain:
         """End the chain with a max pool."""
         pads = zip(window.padding, window.size, window.dilation, strict=True)
         never_empty = all(max(pair) < size and dilation == 1 for pair, size, dilation in pads)
-        has_steps = self.bias is not None or self.norm is not None or not self._open_to_residual
         commutes = self.residual is None and self.pointwise.activation in NEVER_DECREASING
-        if has_steps and commutes and never_empty:
+        if self._has_pointwise_steps and commutes and never_empty:
             return dataclasses.replace(
                 self, pointwise=dataclasses.replace(self.pointwise, pool=window)
             ).value()
@@ -99,11 +111,19 @@ class Chain:
     def _open_to_residual(self) -> bool:
         return self.residual is None and self.pointwise.activation == "identity"
 
+    @property
+    def _has_pointwise_steps(self) -> bool:
+        return self.bias is not None or self.norm is not None or not self._open_to_residual
+
     def _before_norm(self) -> Self:
         return self if self.norm is None and self._open_to_residual else type(self)(self.value())
 
-    def _convolved(self) -> Array:
-        return self.x if self.conv is None else self.conv[0](self.x, self.conv[1])[0]
+    def _convolved(self, measure: bool = False) -> Arrays:
+        if self.conv is None:
+            return [self.x]
+        (op, kernel), (pointwise, args) = self.conv, self.before or (None, [])
+        fused = PointwiseAndConvolution(pointwise, op, measure) if pointwise or measure else op
+        return fused(self.x, kernel, *args)
 
     def _pointwise_args(self) -> list[Array]:
         norm = self.norm
@@ -128,4 +148,39 @@ class ConvolutionAndPointwise(Op):
 
     def kernel(self, *args: Array) -> Arrays:
         epilogue = self.pointwise.epilogue(*args[2:])
-        return [kernels.conv(args[0], args[1], self.conv.window, self.conv.groups, epilogue)]
+        return kernels.conv(args[0], args[1], self.conv.window, self.conv.groups, epilogue)
+
+
+@dataclasses.dataclass(frozen=True)
+class PointwiseAndConvolution(OpWithGradient):
+    """(x, kernel, the pointwise op's vectors) -> conv(pointwise(x)); if `measure`, its moments are notes."""
+
+    pointwise: Pointwise | None
+    conv: Convolution
+    measure: bool
+
+    def define(self, *args: Array) -> Arrays:
+        (y,) = self.differentiable(*args)
+        return [y, *Moments().define(y)] if self.measure else [y]
+
+    def differentiable(self, *args: Array) -> Arrays:
+        x, kernel, *vectors = args
+        return self.conv(self.pointwise(x, *vectors)[0] if self.pointwise else x, kernel)
+
+    def kernel(self, *args: Array) -> Arrays:
+        x, kernel, *vectors = args
+        epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
+        window, groups = self.conv.window, self.conv.groups
+        return kernels.conv(x, kernel, window, groups, epilogue, before=True, measure=self.measure)
+
+    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+        x, kernel, *vectors = args
+        epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
+        window, groups = self.conv.window, self.conv.groups
+        d_kernel = kernels.conv_kernel_grad(x, cotangent, window, groups, epilogue)
+        found = kernels.conv_input_grad(cotangent, kernel, window, groups, epilogue and (x, epilogue))
+        if self.pointwise:
+            found = self.pointwise.gradient_before_activation(
+                [x, *vectors], [], found[0], found[1], spent=True
+            )
+        return [found[0], d_kernel, *found[1:]]

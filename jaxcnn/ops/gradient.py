@@ -18,8 +18,8 @@ from jaxcnn.ops.primitive import Arrays, Op, Sparse, function_of, selected
 class OpWithGradient(Op):
     """An op with a kernel for its gradient.
 
-    Its first result is its value. Any others are notes that `kernel` leaves for `gradient_kernel`: nothing
-    else reads them, so `define` may fill them with zeros.
+    Its first result is its value. Any others are notes, which have no derivative. Those that `kernel` leaves
+    for `gradient_kernel` alone, `define` may fill with zeros.
     """
 
     def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
@@ -42,7 +42,7 @@ class Tangent(Op):
 
     def define(self, *args: Array) -> Arrays:
         primals, tangents = args[: len(self.moving)], args[-sum(self.moving) :]
-        function = function_of(self.moving, self.op.define, primals)
+        function = function_of(self.moving, self.op.differentiable, primals)
         return jax.jvp(function, selected(self.moving, primals), list(tangents))[1][:1]
 
     def result_types(self, *types: Any) -> Sequence[Any]:
@@ -64,7 +64,7 @@ class Gradient(Op):
 
     def define(self, *args: Array) -> Arrays:
         primals = args[: len(self.moving)]
-        function = function_of(self.moving, self.op.define, primals)
+        function = function_of(self.moving, self.op.differentiable, primals)
         # XLA merges this forward pass with the one that has run.
         return jax.vjp(lambda *moving: function(*moving)[0], *selected(self.moving, primals))[1](args[-1])
 

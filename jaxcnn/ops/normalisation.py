@@ -1,12 +1,17 @@
 """Norms that treat each example alone. They work in float32 or better and return their input's dtype."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcnn import kernels
 from jaxcnn.errors import ShapeError
 from jaxcnn.ops.convolution import floating, precise
+from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.pointwise import centred, per_channel
+from jaxcnn.ops.primitive import Arrays, Sparse
 from jaxcnn.window import per_axis
 
 
@@ -32,7 +37,7 @@ def layer_norm(x: ArrayLike, scale: ArrayLike, bias: ArrayLike, *, eps: float = 
     [[-1.0, 1.0]]
     """
     (x,) = floating(x)
-    return _affine(x, _standardised(x, (x.ndim - 1,), eps), per_channel(x, scale=scale, bias=bias))
+    return LayerNorm(eps)(x, *per_channel(x, scale=scale, bias=bias))[0]
 
 
 def local_response_norm(
@@ -47,6 +52,21 @@ def local_response_norm(
     squares = jnp.pad(jnp.square(precise(x)), [*[(0, 0)] * (x.ndim - 1), (size // 2, (size - 1) // 2)])
     energy = sum(squares[..., start : start + x.shape[-1]] for start in range(size))
     return (x * (k + alpha / size * energy) ** -beta).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerNorm(OpWithGradient):
+    eps: float
+
+    def define(self, *args: Array) -> Arrays:
+        x, *vectors = args
+        return [_affine(x, _standardised(x, (x.ndim - 1,), self.eps), vectors)]
+
+    def kernel(self, *args: Array) -> Arrays:
+        return [kernels.layer_norm(*args, self.eps)]
+
+    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+        return kernels.layer_norm_grad(args[0], args[1], cotangent, self.eps)
 
 
 def _standardised(x: Array, axes: tuple[int, ...], eps: float) -> Array:

@@ -132,15 +132,18 @@ class Pointwise(OpWithGradient):
         x, epilogue = args[0], self.epilogue(*args[1:])
         if self.pool is None:
             return [kernels.pointwise(x, epilogue)]
-        winners, taps = kernels.max_pool(x, self.pool, epilogue.gain)
-        return kernels.pointwise(winners, epilogue), winners, taps
+        return kernels.max_pool(x, self.pool, epilogue)
 
     def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+        found = kernels.activation_grad(notes[0] if notes else args[0], cotangent, self.epilogue(*args[1:]))
+        return self.gradient_before_activation(args, notes, *found, spent=self.activation != "identity")
+
+    def gradient_before_activation(
+        self, args: Arrays, notes: Arrays, inner: Array, sums: Array, spent: bool
+    ) -> Sparse:
+        """Every cotangent, from that before the activation and its sums, plain and weighted by `x - mean`."""
         x, mean, variance, _, _, *residual = args
-        epilogue = self.epilogue(*args[1:])
-        gain, precision = epilogue.gain, 1 / (variance + self.eps)
-        # `inner` is the cotangent before the activation; then its sums, plain and weighted by x - mean.
-        inner, total, weighted = kernels.activation_grad(notes[0] if notes else x, cotangent, epilogue)
+        gain, precision, (total, weighted) = self.epilogue(*args[1:]).gain, 1 / (variance + self.eps), sums
         d_mean, d_variance = -gain * total, -0.5 * gain * precision * weighted
         through_moments = None
         if self.own_moments:
@@ -148,7 +151,7 @@ class Pointwise(OpWithGradient):
             through_moments = kernels.MomentsGrad(x, mean, 2 * d_variance / count, d_mean / count)
             d_mean = d_variance = jnp.zeros_like(mean)
         if self.pool is None:
-            d_x = kernels.normalise_grad(inner, gain, through_moments)
+            d_x = kernels.normalise_grad(inner, gain, through_moments, spent and not residual)
         else:
             d_x = kernels.max_pool_grad(inner, notes[1], self.pool, gain, through_moments)
         return [d_x, d_mean, d_variance, weighted * jnp.sqrt(precision), total, *[inner] * len(residual)]

@@ -227,7 +227,8 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backen
     # An exported program has to run without jaxcnn.
     wanted = backend == "kernels" and not ctx.module_context.lowering_parameters.for_export
     use_kernel = wanted and kernels.accept([*ctx.avals_in, *result_types])
-    return mlir.lower_fun(run_kernel if use_kernel else op.define_for_cpu)(ctx, *operands)
+    with _chosen_backend(backend):  # a definition may hold other ops
+        return mlir.lower_fun(run_kernel if use_kernel else op.define_for_cpu)(ctx, *operands)
 
 
 ad.primitive_jvps[_primitive] = _jvp

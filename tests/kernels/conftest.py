@@ -6,6 +6,7 @@ import mmap
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -67,7 +68,7 @@ def between_guards():
 
     @contextlib.contextmanager
     def context():
-        with mock.patch.object(jax.ffi, "ffi_call", run_between_guards):
+        with mock.patch.object(jax.ffi, "ffi_call", run_between_guards), mock.patch.object(jnp, "stack", np.stack):
             yield catalogue
 
     return context

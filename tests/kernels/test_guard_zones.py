@@ -79,11 +79,34 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
         dw[tap][:, o] = padded[cells][..., i].reshape(-1, inputs).T @ dy[..., o].reshape(-1, outputs)
     centre, gain, bias = normal(3, groups * outputs)
     with between_guards() as kernels:
-        assert_close(kernels.conv(x, w, window, groups), y)
-        assert_close(kernels.conv_input_grad(dy, w, window, groups), unpad(dx, window))
+        assert_close(*kernels.conv(x, w, window, groups), y)
+        assert_close(*kernels.conv_input_grad(dy, w, window, groups), unpad(dx, window))
         assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
         fused = kernels.conv(x, w, window, groups, kernels.Epilogue(centre, gain, bias, dy, "identity"))
-        assert_close(fused, (y - centre) * gain + bias + dy)
+        assert_close(*fused, (y - centre) * gain + bias + dy)
+
+        # With an epilogue before it, each kernel gives the bits of the separate passes.
+        before = kernels.Epilogue(*normal(3, groups * inputs), None, "hard_swish")
+        activated = kernels.pointwise(x, before)
+        y, *moments = kernels.conv(x, w, window, groups, before, before=True, measure=True)
+        np.testing.assert_array_equal(y, *kernels.conv(activated, w, window, groups))
+        rows = y.reshape(-1, y.shape[-1]).astype(np.float64)
+        assert np.abs(moments[0] - rows.mean(0)).max() <= 2e-6 * np.abs(y).max()
+        assert_close(moments[1], rows.var(0))
+        np.testing.assert_array_equal(
+            kernels.conv_kernel_grad(x, dy, window, groups, before),
+            kernels.conv_kernel_grad(activated, dy, window, groups),
+        )
+        inner, sums = kernels.conv_input_grad(dy, w, window, groups, (x, before))
+        separate = kernels.activation_grad(x, *kernels.conv_input_grad(dy, w, window, groups), before)
+        np.testing.assert_array_equal(inner, separate[0])
+        assert_sums(sums, inner, x - before.mean)
+
+
+def assert_sums(sums, cotangent, weights):
+    for found, terms in zip(sums, [cotangent, cotangent * weights], strict=True):
+        terms = np.asarray(terms, np.float64).reshape(-1, terms.shape[-1])
+        assert (np.abs(found - terms.sum(0)) <= 2e-5 * np.linalg.norm(terms, axis=0).max()).all()
 
 
 @many
@@ -146,8 +169,10 @@ def test_max_pool(between_guards, window, batch, channels):
         assert_close(kernels.max_pool_grad(dy, winners, window), unpad(dx, window))
         fused = kernels.max_pool_grad(dy, winners, window, gain, kernels.MomentsGrad(x, mean, slope, offset))
         assert_close(fused, unpad(dx, window) * gain + (x - mean) * slope + offset)
-        flipped, _ = kernels.max_pool(-x, window, -np.abs(gain))
+        epilogue = kernels.Epilogue(0 * gain, 0 * gain - 2, 0 * gain, None, "identity")
+        doubled, flipped, _ = kernels.max_pool(-x, window, epilogue)
         np.testing.assert_array_equal(flipped[np.isfinite(y)], -y[np.isfinite(y)])
+        np.testing.assert_array_equal(doubled[np.isfinite(y)], 2 * y[np.isfinite(y)])
 
 
 @many
@@ -173,12 +198,26 @@ def test_epilogue_and_its_gradient(between_guards, activation, rows, channels, h
     with between_guards() as kernels:
         epilogue = kernels.Epilogue(mean, gain, bias, residual if has_residual else None, activation)
         assert_close(kernels.pointwise(x, epilogue), function(before))
-        actual, total, weighted = kernels.activation_grad(x, dy, epilogue)
+        actual, sums = kernels.activation_grad(x, dy, epilogue)
         assert_close(actual, inner)
-        for found, terms in [(total, inner), (weighted, inner * (x - mean))]:
-            assert (np.abs(found - terms.sum(0)) <= 2e-5 * np.linalg.norm(terms, axis=0).max()).all()
+        assert_sums(sums, inner, x - mean)
         dx = kernels.normalise_grad(actual, gain, kernels.MomentsGrad(x, mean, slope, offset))
         assert_close(dx, inner * gain + (x - mean) * slope + offset)
+
+
+@many
+@given(st.integers(1, 2000), channel_counts.filter(lambda count: count > 2), st.sampled_from([0.0, 1e4]))
+def test_layer_norm(between_guards, rows, channels, mean):
+    (x, dy), (scale, bias) = normal(2, rows, channels), normal(2, channels)
+    x += np.float32(mean)
+    precision = (x.var(1, np.float64, keepdims=True) + 0.1) ** -0.5
+    standard, inner = (x - x.mean(1, np.float64, keepdims=True)) * precision, dy * scale
+    dx = inner - inner.mean(1, keepdims=True) - standard * (inner * standard).mean(1, keepdims=True)
+    with between_guards() as kernels:
+        assert_close(kernels.layer_norm(x, scale, bias, 0.1), standard * scale + bias)
+        actual, d_scale, d_bias = kernels.layer_norm_grad(x, scale, dy, 0.1)
+    assert_close(actual, dx * precision)
+    assert_sums([d_bias, d_scale], dy, standard)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -1,0 +1,70 @@
+"""The activations, and their derivatives, on a vector."""
+
+import math
+
+from jaxcnn.kernels.memory import inline
+from jaxcnn.kernels.vector import Vector, nearest_whole, power_of_two, splat, where
+
+ACTIVATIONS = ("identity", "relu", "relu6", "hard_swish", "silu", "gelu")
+IDENTITY, RELU, RELU6, HARD_SWISH, SILU, GELU = range(len(ACTIVATIONS))
+LOG_2 = math.log(2)
+LOG_2_HIGH = 355 / 512  # few bits, so that its multiples are exact
+
+
+@inline
+def clamp(x: Vector, low: Vector, high: Vector) -> Vector:
+    """NaN stays NaN."""
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """`2 ** n * exp(r)` with a small `r`, whose Taylor series is short. NaN gives a finite number."""
+    x = where(x > -87.0, x, -87.0)
+    x = where(x < 87.0, x, 87.0)
+    n = nearest_whole(x * (1 / LOG_2))
+    r = x - n * LOG_2_HIGH - n * (LOG_2 - LOG_2_HIGH)
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return series * power_of_two(n)
+
+
+@inline
+def normal_cdf(x: Vector) -> Vector:
+    """Abramowitz and Stegun's 26.2.17, within 1e-7."""
+    t = 1.0 / (1.0 + 0.2316419 * abs(x))
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    tail = exp(-0.5 * x * x) * (series * (2 * math.pi) ** -0.5)
+    return where(x > 0.0, 1.0 - tail, tail)
+
+
+@inline
+def activate(x: Vector, activation: int) -> Vector:
+    if activation == RELU:
+        return where(x < 0.0, 0.0, x)
+    if activation == IDENTITY:
+        return x
+    if activation == RELU6:
+        return clamp(x, splat(0), splat(6))
+    if activation == HARD_SWISH:
+        return x * clamp(x * (1 / 6) + 0.5, splat(0), splat(1))
+    if activation == SILU:
+        return x / (1.0 + exp(0.0 - x))
+    return x * normal_cdf(x)
+
+
+@inline
+def pull_back(cotangent: Vector, x: Vector, activation: int) -> Vector:
+    """The cotangent of the activation's input `x`, from that of its output."""
+    if activation == RELU:
+        return where(x > 0.0, cotangent, 0.0)
+    if activation == IDENTITY:
+        return cotangent
+    if activation == RELU6:
+        return where((x > 0.0) & (x < 6.0), cotangent, 0.0)
+    if activation == HARD_SWISH:
+        return cotangent * where(x <= -3.0, 0.0, where(x < 3.0, x * (1 / 3) + 0.5, 1.0))
+    if activation == SILU:
+        sigmoid = 1.0 / (1.0 + exp(0.0 - x))
+        return cotangent * sigmoid * (1.0 + x * (1.0 - sigmoid))
+    return cotangent * (normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
