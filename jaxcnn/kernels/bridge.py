@@ -56,9 +56,8 @@ def launch(
     """
     record = np.array(((tasks, scratch), plan), [("header", workers.HEADER), ("plan", layout(type(plan)))])
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in results]
-    call = jax.ffi.ffi_call(
-        _name(function), types, vmap_method="expand_dims", input_output_aliases={1: 0} if in_place else {}
-    )
+    method, aliases = ("broadcast_all", {1: 0}) if in_place else ("expand_dims", {})
+    call = jax.ffi.ffi_call(_name(function), types, vmap_method=method, input_output_aliases=aliases)
     return call(np.frombuffer(record.tobytes(), np.int32), *operands)
 
 

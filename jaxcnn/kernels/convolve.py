@@ -9,16 +9,27 @@ import numpy as np
 from jax import Array
 
 from jaxcnn.kernels import winograd
-from jaxcnn.kernels.boxes import Boxes, LastBox, View, cells_before, gather, line_at, positions_in, start
+from jaxcnn.kernels.boxes import (
+    Boxes,
+    LastBox,
+    Reach,
+    View,
+    cells_before,
+    gather,
+    line_at,
+    positions_in,
+    start,
+)
 from jaxcnn.kernels.bridge import ABSENT, kernel, launch
 from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, finish, unpack
 from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, Weights, multiply, pack, packed, table
 from jaxcnn.kernels.host import CACHE, CORES, LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
 from jaxcnn.kernels.memory import Floats, Ints, routine
 from jaxcnn.kernels.reduce import join_moments, sum_rows
-from jaxcnn.kernels.taps import Taps, backward_taps, forward_taps, reaches, simplified, tap_cells
+from jaxcnn.kernels.taps import backward_taps, forward_taps, reaches, simplified, tap_cells
+from jaxcnn.kernels.widen import best_run, widen
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, kernel_to_points, points_to_tile
-from jaxcnn.window import Shape, Window
+from jaxcnn.window import Window
 
 
 class Plan(NamedTuple):
@@ -30,6 +41,7 @@ class Plan(NamedTuple):
     outputs: int  # per group
     columns: int  # outputs per task
     blocks: int  # of columns, per group
+    run: int  # pixels per position; see `widen`
     phases: int
     depthwise: bool
     use_winograd: bool
@@ -94,6 +106,8 @@ def convolve(
     group, column = block // plan.blocks, block % plan.blocks * plan.columns
     columns, inputs = min(plan.columns, plan.outputs - column), plan.weights.inputs
     pitch = min(PANEL, plan.columns)
+    # The sums of a run lie side by side, so a row of them overlaps the spare lanes of the row before.
+    pixel_pitch = plan.columns if plan.run == 1 else columns
     if memo[0] != block:
         memo[0] = block
         source = weights + (group * plan.weights.group_step + column * plan.weights.output_step)
@@ -108,7 +122,7 @@ def convolve(
                     )
                     kernel_to_points(cell, size // 3, size // 9, scratch + points, SIDE * step, step)
         else:
-            pack(source, plan.weights, taps, columns, scratch, pitch, plan.panel_size)
+            pack(source, plan.weights, taps, columns * plan.run, scratch, pitch, plan.panel_size)
 
     copy, sums, positions = scratch + plan.copy, scratch + plan.sums, positions_in(box, plan.sizes)
     first, count = (column, columns) if plan.depthwise else (group * inputs, inputs)
@@ -124,7 +138,7 @@ def convolve(
             b, size = scratch + entry[0] * pitch, plan.panel_size
             multiply(
                 copy, corners, positions, depths + entry[0], entry[1], b, size, pitch,
-                sums, plan.columns, columns, 0, plan.depthwise,
+                sums, pixel_pitch * plan.run, columns * plan.run, 0, plan.depthwise,
             )  # fmt: skip
         n0, d0 = start(view.batch, box), start(view.depth, box) + entry[2]
         h0, w0 = start(view.height, box) + entry[3], start(view.width, box) + entry[4]
@@ -137,11 +151,11 @@ def convolve(
                     if line >= 0:
                         at = line + w0 * view.channels + first
                         finish(
-                            line_sums, plan.columns, y + at, step, pixels, columns,
+                            line_sums, pixel_pitch, y + at, step, pixels, columns,
                             plan.after, vectors + first, other + at, other + at, totals, seen,
                         )  # fmt: skip
                         seen += pixels
-                    line_sums = line_sums + view.width.cells * plan.columns
+                    line_sums = line_sums + view.width.cells * pixel_pitch
 
 
 def conv(
@@ -155,12 +169,9 @@ def conv(
     measure: bool = False,
 ) -> list[Array]:
     """The convolution, with an epilogue after it or `before` it; and if asked, its mean and variance."""
-    *_, inputs, channels = weights.shape
-    layout = Weights(math.prod(window.size), inputs, channels, 1, channels // groups)
     steps, vectors, residual = unpack(epilogue)
     both = (steps, Steps(measure=measure)) if before else (Steps(), steps._replace(measure=measure))
-    axes, shape = forward_taps(window, len(x)), (len(x), *window.output, channels)
-    y, totals = _run([x, weights, vectors, residual], axes, layout, shape, groups, window, *both)
+    y, totals = _run([x, weights, vectors, residual], window, groups, False, *both)
     return [y, *join_moments(totals)] if measure else [y]
 
 
@@ -171,38 +182,43 @@ def conv_input_grad(
 
     If that input was the epilogue of an array, `before`, the results are those of `activation_grad`.
     """
-    *_, outputs, channels = weights.shape
-    output_step = 1 if channels == groups and outputs == 1 else channels
-    layout = Weights(math.prod(window.size), channels // groups, 1, output_step, channels // groups)
     x, epilogue = before or (ABSENT, None)
     steps, vectors, _ = unpack(epilogue)
-    axes, shape = backward_taps(window, len(y)), (len(y), *window.input, outputs * groups)
     after = steps._replace(undo=before is not None)
-    inner, totals = _run([y, weights, vectors, x], axes, layout, shape, groups, window, Steps(), after)
+    inner, totals = _run([y, weights, vectors, x], window, groups, True, Steps(), after)
     return [inner, sum_rows(totals)] if before else [inner]
 
 
 def _run(
-    operands: list[Any],
-    axes: Sequence[Taps],
-    layout: Weights,
-    shape: Shape,
-    groups: int,
-    window: Window,
-    before: Steps,
-    after: Steps,
+    operands: list[Any], window: Window, groups: int, transposed: bool, before: Steps, after: Steps
 ) -> Sequence[Array]:
-    (x, weights, *_), axes, channels = operands, simplified(axes), shape[-1]
+    x, weights, *others = operands
+    taps, (narrow, wide) = math.prod(window.size), weights.shape[-2:]
+    if transposed:
+        axes, shape = backward_taps(window, len(x)), (len(x), *window.input, narrow * groups)
+        layout = Weights(
+            taps, wide // groups, 1, 1 if wide == groups == narrow * groups else wide, wide // groups
+        )
+    else:
+        axes, shape = forward_taps(window, len(x)), (len(x), *window.output, wide)
+        layout = Weights(taps, narrow, wide, 1, wide // groups)
+    axes, channels = simplified(axes), shape[-1]
     inputs, depthwise = layout.inputs, 1 < groups == channels == x.shape[-1]
     groups = 1 if depthwise else groups
     outputs = channels // groups
     use_winograd = not depthwise and winograd.pays(window, inputs, outputs, len(x))
+    run = best_run(axes[3], channels) if groups == 1 and not (depthwise or use_winograd) else 1
+    if run > 1:
+        width, weights = widen(axes[3], run, weights, transposed)
+        axes, layout = [*axes[:3], width], Weights(len(weights), inputs, run * channels, 1, 0)
     source_reach, target_reach = reaches(axes, use_winograd)
+    if run > 1:
+        target_reach[3] = Reach(axes[3].target, run, range(run))
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
     depth = inputs * (POINTS if use_winograd else layout.taps)
 
     # Blocks are as wide, and boxes as large, as the caches allow and as leaves tasks for every core.
-    columns = even_piece(outputs, min(256, 8 * CACHE // depth), PANEL if outputs > PANEL else LANES)
+    columns = even_piece(outputs * run, min(256, 8 * CACHE // depth), PANEL if outputs > PANEL else LANES)
     cells, totals = math.prod(axis.stride for axis in axes), after.measure * MOMENTS + after.undo * SUMS
     if use_winograd:
         positions, fewest = max(CACHE // (POINTS * (inputs + columns)), 36), 18
@@ -238,13 +254,13 @@ def _run(
         use_winograd * 9 * inputs * round_up(columns, panel_pitch)
     )  # pass through the copy's place
     copy = scratch.take(max(math.prod(source.cells) * pitch + LANES, plain_weights))
-    sums = scratch.take((math.prod(target.cells) + SPARE_ROWS) * columns)
+    sums = scratch.take((math.prod(target.cells) // run + SPARE_ROWS) * columns)
     patches, products = (winograd.place(scratch, tiles * use_winograd, size) for size in (inputs, columns))
     after = after._replace(channels=channels, bypass=is_far(shape, outputs))
     blocks = ceil_div(outputs, columns)
     plan = Plan(
-        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, len(shifts), depthwise,
-        use_winograd, before, after, totals * channels, panel_size, copy, pitch, sums, patches, products,
+        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, run, len(shifts),
+        depthwise, use_winograd, before, after, totals * channels, panel_size, copy, pitch, sums, patches, products,
     )  # fmt: skip
     tables = (
         boxes.corners(source) * pitch,
@@ -254,4 +270,6 @@ def _run(
         phases,
     )
     shapes, tasks = [shape, (boxes.total, totals, channels)], boxes.total * groups * blocks
-    return launch(convolve, plan, [*map(table, tables), *operands], shapes, tasks=tasks, scratch=scratch.size)
+    return launch(
+        convolve, plan, [*map(table, tables), x, weights, *others], shapes, tasks=tasks, scratch=scratch.size
+    )

@@ -13,7 +13,7 @@ from jaxcnn.kernels.vector import load, multiply_panel, prefetch, store, transpo
 
 PANEL = len(TILE_ROWS) * LANES  # columns
 SPARE_ROWS = max(TILE_ROWS)  # that tables and results need after their last, for a tile that overshoots
-DEPTH_BLOCK = 4096 // PANEL  # rows of a panel that stay in the L1 cache while all the tiles use them
+DEPTH_BLOCK = max(4096 // PANEL, 128)  # rows of a panel that stay in the L1 cache while the tiles use them
 
 
 def table(offsets: np.ndarray) -> np.ndarray:

@@ -43,9 +43,11 @@ def pass_over(
 
 def _run(source: Array, steps: Steps, operands: list[ArrayLike], totals: int) -> list[Array]:
     rows = Rows.of(source)
-    plan = Plan(rows, steps._replace(channels=rows.channels, bypass=is_far(source.shape, rows.channels)))
+    in_place = steps.undo and not steps.discard
+    bypass = is_far(source.shape, rows.channels) and not in_place
+    plan = Plan(rows, steps._replace(channels=rows.channels, bypass=bypass))
     shapes = [(0,) if steps.discard else source.shape, (rows.tasks, totals, rows.channels)]
-    return list(launch(pass_over, plan, [source, *operands], shapes, tasks=rows.tasks))
+    return list(launch(pass_over, plan, [source, *operands], shapes, tasks=rows.tasks, in_place=in_place))
 
 
 def moments(x: Array) -> tuple[Array, Array]:
@@ -84,19 +86,25 @@ def through_moments(x: Floats, vectors: Floats, pitch: int, count: int) -> Vecto
     return centred * load(vectors + 2 * pitch, count) + load(vectors + 3 * pitch, count)
 
 
+class GradientPlan(NamedTuple):
+    rows: Rows
+    spends_x: bool
+
+
 @kernel
 def undo_normalising(
     task: int,
     memo: Ints,
     scratch: Floats,
-    plan: Rows,
-    inner: Floats,
-    x: Floats,
+    plan: GradientPlan,
+    spent: Floats,
+    kept: Floats,
     vectors: Floats,
     result: Floats,
 ) -> None:
-    channels = plan.channels
-    for row in range(task * plan.share, min((task + 1) * plan.share, plan.length)):
+    channels = plan.rows.channels
+    x, inner = (spent, kept) if plan.spends_x else (kept, spent)
+    for row in range(task * plan.rows.share, min((task + 1) * plan.rows.share, plan.rows.length)):
         for c in range(0, channels, LANES):
             at, count = row * channels + c, channels - c
             prefetch(inner + (at + AHEAD))
@@ -104,9 +112,16 @@ def undo_normalising(
             store(result + at, value + through_moments(x + at, vectors + c, channels, count), count)
 
 
-def normalise_grad(inner: Array, gain: Array, moments: MomentsGrad | None, spent: bool = False) -> Array:
-    """The cotangent of the epilogue's input, from that before its activation, which may be `spent` on it."""
+def normalise_grad(inner: Array, gain: Array, moments: MomentsGrad | None, spends_x: bool = True) -> Array:
+    """The cotangent of the epilogue's input `x`, from that before its activation.
+
+    It takes the memory of one of the two, which XLA would have to copy if anything else still needed it.
+    """
     if moments is None:
         return inner * gain.reshape((1,) * (inner.ndim - 1) + gain.shape)  # XLA drops a gain of one
-    rows, operands = Rows.of(inner), [inner, moments.x, jnp.stack([gain, *moments[1:]])]
-    return launch(undo_normalising, rows, operands, [inner.shape], tasks=rows.tasks, in_place=spent)[0]
+    plan, arrays = (
+        GradientPlan(Rows.of(inner), spends_x),
+        [moments.x, inner] if spends_x else [inner, moments.x],
+    )
+    operands = [*arrays, jnp.stack([gain, *moments[1:]])]
+    return launch(undo_normalising, plan, operands, [inner.shape], tasks=plan.rows.tasks, in_place=True)[0]

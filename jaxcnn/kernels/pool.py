@@ -57,12 +57,12 @@ def pick_maxima(
     memo: Ints,
     scratch: Floats,
     plan: Plan,
+    x: Floats,
+    vectors: Floats,
     starts: Ints,
     offsets: Ints,
     taps: Ints,
     sweeps: Ints,
-    x: Floats,
-    vectors: Floats,
     winners: Floats,
     winning_taps: Floats,
     y: Floats,
@@ -112,14 +112,14 @@ def route_to_maxima(
     memo: Ints,
     scratch: Floats,
     plan: Plan,
+    x: Floats,
+    cotangent: Floats,
+    winning_taps: Floats,
+    vectors: Floats,
     starts: Ints,
     offsets: Ints,
     taps: Ints,
     sweeps: Ints,
-    cotangent: Floats,
-    winning_taps: Floats,
-    x: Floats,
-    vectors: Floats,
     result: Floats,
 ) -> None:
     channels, pitch, width, step = plan.channels, plan.pitch, plan.width, plan.stride * plan.pitch
@@ -170,7 +170,7 @@ def max_pool_grad(
     """The cotangent of a max pool's input, and of the normalising before it if there is a `gain`."""
     shape, (x, *vectors) = (len(taps), *window.input, taps.shape[-1]), moments or [ABSENT]
     stacked = jnp.stack([jnp.ones(shape[-1], jnp.float32) if gain is None else gain, *vectors])
-    operands = [cotangent, taps, x, stacked]
+    operands = [x, cotangent, taps, stacked]
     return _run(route_to_maxima, window, taps.shape, operands, [shape], Steps(), moments is not None)[0]
 
 
@@ -215,8 +215,9 @@ def _run(
     plan = Plan(
         sizes[0], sizes[1], sizes[2], channels, pitch, lines, ceil_div(CACHE // 4, sizes[2] * pitch),
         math.prod(other[1:]), height.stride * width.source * channels, tap_counts[2], width.stride,
-        has_moments, steps._replace(bypass=is_far(shapes[0], channels)),
+        has_moments, steps._replace(bypass=is_far(shapes[0], channels) and not has_moments),
     )  # fmt: skip
-    operands = [*(np.array(table, np.int32).ravel() for table in tables), *operands]
+    operands = [*operands, *(np.array(table, np.int32).ravel() for table in tables)]
     scratch = 2 * sizes[2] * pitch + 2 * math.prod(window.size[:-1])
-    return list(launch(function, plan, operands, shapes, tasks=ceil_div(lines, plan.share), scratch=scratch))
+    tasks = ceil_div(lines, plan.share)
+    return list(launch(function, plan, operands, shapes, tasks=tasks, scratch=scratch, in_place=has_moments))

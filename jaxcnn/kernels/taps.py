@@ -41,10 +41,10 @@ def backward_taps(window: Window, batch: int) -> list[Taps]:
     ]
 
 
-def simplified(axes: Sequence[Taps]) -> Sequence[Taps]:
+def simplified(axes: Sequence[Taps]) -> list[Taps]:
     """Where each pixel reads only itself, all pixels are one line, which can be cut anywhere."""
     if any(axis != Taps(axis.source, axis.source, 1, 1, [0], [0]) for axis in axes):
-        return axes
+        return list(axes)
     return [Taps(size, size, 1, 1, [0], [0]) for size in (1, 1, 1, math.prod(axis.source for axis in axes))]
 
 

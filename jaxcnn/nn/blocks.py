@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from jaxcnn.nn.activations import ReLU, Sigmoid
 from jaxcnn.nn.combinators import Combinator, Concat, Sequential
@@ -132,7 +132,7 @@ class SqueezeExcite(BuiltIn):
         value = x.value()
         check_channels(value.shape, require(params, "reduce")[0]["kernel"].shape[0])
         weights, state = self._weigher(value.shape[-1]).apply(params, state, value, train=train, key=key)
-        return Chain(value * lax.expand_dims(weights, range(1, value.ndim - 1))), state
+        return Chain(jax.vmap(lambda x, scale: Chain(x).scale(scale).value())(value, weights)), state
 
     def _weigher(self, channels: int) -> Sequential:
         hidden = max(channels // 4, 1) if self.hidden is None else self.hidden

@@ -117,9 +117,7 @@ class LayerScale(BuiltIn):
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
-        (scale,) = require(params, "scale")
-        zeros = jnp.zeros_like(scale)
-        return x.normalise(zeros, zeros + 1, scale, zeros, eps=0), state
+        return x.scale(*require(params, "scale")), state
 
 
 def _filled(x: jax.ShapeDtypeStruct, **values: float) -> Tree:

@@ -73,6 +73,11 @@ class Chain:
             norm[0] = norm[0] - chain.bias
         return dataclasses.replace(chain, bias=None, norm=tuple(norm), pointwise=Pointwise(eps))
 
+    def scale(self, scale: Array) -> Self:
+        """Multiply each channel."""
+        zeros = jnp.zeros_like(scale)
+        return self.normalise(zeros, zeros + 1, scale, zeros, eps=0)
+
     def normalise_by_batch(self, scale: Array, bias: Array, eps: float) -> tuple[Self, Array, Array]:
         """Add BatchNorm with the batch's own mean and variance, and return those too."""
         chain = self._before_norm()
@@ -181,6 +186,6 @@ class PointwiseAndConvolution(OpWithGradient):
         found = kernels.conv_input_grad(cotangent, kernel, window, groups, epilogue and (x, epilogue))
         if self.pointwise:
             found = self.pointwise.gradient_before_activation(
-                [x, *vectors], [], found[0], found[1], spent=True
+                [x, *vectors], [], found[0], found[1], spends_x=False
             )
         return [found[0], d_kernel, *found[1:]]

@@ -136,10 +136,10 @@ class Pointwise(OpWithGradient):
 
     def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
         found = kernels.activation_grad(notes[0] if notes else args[0], cotangent, self.epilogue(*args[1:]))
-        return self.gradient_before_activation(args, notes, *found, spent=self.activation != "identity")
+        return self.gradient_before_activation(args, notes, *found, spends_x=True)
 
     def gradient_before_activation(
-        self, args: Arrays, notes: Arrays, inner: Array, sums: Array, spent: bool
+        self, args: Arrays, notes: Arrays, inner: Array, sums: Array, spends_x: bool
     ) -> Sparse:
         """Every cotangent, from that before the activation and its sums, plain and weighted by `x - mean`."""
         x, mean, variance, _, _, *residual = args
@@ -151,7 +151,7 @@ class Pointwise(OpWithGradient):
             through_moments = kernels.MomentsGrad(x, mean, 2 * d_variance / count, d_mean / count)
             d_mean = d_variance = jnp.zeros_like(mean)
         if self.pool is None:
-            d_x = kernels.normalise_grad(inner, gain, through_moments, spent and not residual)
+            d_x = kernels.normalise_grad(inner, gain, through_moments, spends_x)
         else:
             d_x = kernels.max_pool_grad(inner, notes[1], self.pool, gain, through_moments)
         return [d_x, d_mean, d_variance, weighted * jnp.sqrt(precision), total, *[inner] * len(residual)]

@@ -68,7 +68,10 @@ def between_guards():
 
     @contextlib.contextmanager
     def context():
-        with mock.patch.object(jax.ffi, "ffi_call", run_between_guards), mock.patch.object(jnp, "stack", np.stack):
+        with (
+            mock.patch.object(jax.ffi, "ffi_call", run_between_guards),
+            mock.patch.object(jnp, "stack", np.stack),
+        ):
             yield catalogue
 
     return context

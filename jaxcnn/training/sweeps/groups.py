@@ -49,7 +49,7 @@ class _Watched(collections.UserDict[str, Any]):
         return self.data[name]
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self.data else default  # noqa: SIM401 (this is get)
+        return self[key] if key in self.data else default
 
 
 @dataclasses.dataclass(frozen=True)
