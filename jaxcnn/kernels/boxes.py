@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxcnn.kernels.epilogue import Steps, apply_rows, copy_rows
 from jaxcnn.kernels.host import LANES, ceil_div, even_piece
-from jaxcnn.kernels.memory import Floats, inline, routine
+from jaxcnn.kernels.lookahead import expect
+from jaxcnn.kernels.memory import Floats, Words, inline, routine
 from jaxcnn.kernels.vector import splat, store
 from jaxcnn.window import Shape
 
@@ -137,6 +138,20 @@ def line_at(view: View, n: int, d: int, h: int) -> int:
     if n < view.batch.size and 0 <= d < view.depth.size and 0 <= h < view.height.size:
         return ((n * view.depth.size + d) * view.height.size + h) * view.width.size * view.channels
     return -1
+
+
+@inline
+def extent(axis: Axis) -> int:
+    return min(axis.cells * axis.step, axis.size)
+
+
+@routine
+def expect_box(lookahead: Words, slot: int, array: Floats, view: View, box: int, channels: int) -> None:
+    """Ask for the first `channels` of a box's cells, which mostly lie in one stretch."""
+    n, d, h = start(view.batch, box), max(start(view.depth, box), 0), max(start(view.height, box), 0)
+    first = line_at(view, n, d, h) + max(start(view.width, box), 0) * view.channels
+    cells = extent(view.batch) * extent(view.depth) * extent(view.height) * extent(view.width)
+    expect(lookahead, slot, array + first, view.channels, channels, cells)
 
 
 @inline

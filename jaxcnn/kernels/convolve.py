@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxcnn.kernels import winograd
+from jaxcnn.kernels import lookahead, winograd
 from jaxcnn.kernels.boxes import (
     Boxes,
     LastBox,
     Reach,
     View,
     cells_before,
+    expect_box,
     gather,
     line_at,
     positions_in,
@@ -22,14 +23,15 @@ from jaxcnn.kernels.boxes import (
 )
 from jaxcnn.kernels.bridge import ABSENT, kernel, launch
 from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, finish, unpack
-from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, Weights, multiply, pack, packed, table
+from jaxcnn.kernels.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, Weights, multiply, pack, packed, table
 from jaxcnn.kernels.host import CACHE, CORES, LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
-from jaxcnn.kernels.memory import Floats, Ints, routine
+from jaxcnn.kernels.lookahead import expect, start_lookahead
+from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import join_moments, sum_rows
 from jaxcnn.kernels.taps import backward_taps, forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.widen import best_run, widen
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, kernel_to_points, points_to_tile
-from jaxcnn.window import Window
+from jaxcnn.window import Shape, Window
 
 
 class Plan(NamedTuple):
@@ -42,14 +44,17 @@ class Plan(NamedTuple):
     columns: int  # outputs per task
     blocks: int  # of columns, per group
     run: int  # pixels per position; see `widen`
-    phases: int
+    slabs: int
     depthwise: bool
     use_winograd: bool
     before: Steps
     after: Steps
     totals: int  # floats for each box
-    # Scratch memory: the packed weights come first.
+    # Scratch memory.
+    panels: int
+    slab_step: int  # zero if there is no other box to keep the packed weights for
     panel_size: int
+    plain: int  # the weights before Winograd's transform
     copy: int
     pitch: int
     sums: int
@@ -57,25 +62,68 @@ class Plan(NamedTuple):
     products: Points
 
 
+# The sum is taken a slab at a time: a range of taps and of inputs whose weights stay in the cache. A slab
+# may start the sums of a phase, and may end them; those belong to pixels at a shift within the stride.
+FIRST_TAP, TAPS, FIRST_INPUT, INPUTS, ADDS, ENDS, SHIFT = range(7)
+SLAB = SHIFT + 3
+
+
+@routine
+def pack_slab(
+    plan: Plan, scratch: Floats, slab: Ints, taps: Ints, weights: Floats, columns: int, panels: Floats
+) -> None:
+    inputs, pitch = slab[INPUTS], min(PANEL, plan.columns)
+    plain, size = (
+        (scratch + plan.plain, 9 * inputs * pitch) if plan.use_winograd else (panels, plan.panel_size)
+    )
+    for tap in range(slab[TAPS]):
+        source = weights + (taps[slab[FIRST_TAP] + tap] + slab[FIRST_INPUT] * plan.weights.input_step)
+        pack(source, plan.weights, inputs, columns, plain + tap * inputs * pitch, pitch, size)
+    step = plan.panel_size // POINTS
+    for c in range(inputs * plan.use_winograd):
+        for j in range(0, columns, LANES):
+            cell, points = plain + (packed(j, size) + c * pitch), packed(j, plan.panel_size) + c * pitch
+            kernel_to_points(cell, size // 3, size // 9, panels + points, SIDE * step, step)
+
+
+@routine
+def expect_slab(lookahead: Words, plan: Plan, slab: Ints, taps: Ints, weights: Floats, columns: int) -> None:
+    layout = plan.weights
+    first = weights + (taps[slab[FIRST_TAP]] + slab[FIRST_INPUT] * layout.input_step)
+    if layout.output_step == 1:
+        expect(lookahead, 0, first, layout.input_step, columns, slab[INPUTS])
+    else:
+        expect(lookahead, 0, first, layout.output_step, slab[INPUTS], columns)
+
+
 @routine
 def multiply_by_winograd(
-    plan: Plan, scratch: Floats, corners: Ints, tiles: int, rows: Ints, depths: Ints, columns: int
+    plan: Plan,
+    scratch: Floats,
+    slab: Ints,
+    corners: Ints,
+    tiles: int,
+    rows: Ints,
+    depths: Ints,
+    panels: Floats,
+    columns: int,
+    lookahead: Words,
 ) -> None:
     """From the box's copy to its sums, by way of the 36 points."""
-    inputs, patches, products = plan.weights.inputs, plan.patches, plan.products
+    inputs, patches, products = slab[INPUTS], plan.patches, plan.products
     line, pitch = plan.source.width.cells * plan.pitch, min(PANEL, plan.columns)
-    winograd.transform_patches(
-        scratch + plan.copy, corners, tiles, line, plan.pitch, inputs, scratch, patches
-    )
+    copy = scratch + (plan.copy + slab[FIRST_INPUT])
+    winograd.transform_patches(copy, corners, tiles, line, plan.pitch, inputs, scratch, patches)
     for point in range(POINTS):
         a = scratch + (patches.start + point * patches.point_step)
-        b = scratch + point * (plan.panel_size // POINTS)
+        b = panels + point * (plan.panel_size // POINTS)
         c = scratch + (products.start + point * products.point_step)
         multiply(
-            a, rows, tiles, depths, inputs, b, plan.panel_size, pitch, c, products.tile_step, columns, 0, 0
-        )
+            a, rows, tiles, depths, inputs, b, plan.panel_size, pitch,
+            c, products.tile_step, columns, slab[ADDS], 0, lookahead,
+        )  # fmt: skip
     across, line = plan.target.width.cells // TILE, plan.target.width.cells * plan.columns
-    for tile in range(tiles):
+    for tile in range(tiles * slab[ENDS]):
         points = scratch + (products.start + tile * products.tile_step)
         corner = scratch + (plan.sums + TILE * (tile // across * line + tile % across * plan.columns))
         for j in range(0, columns, LANES):
@@ -93,7 +141,7 @@ def convolve(
     rows: Ints,
     depths: Ints,
     taps: Ints,
-    phases: Ints,
+    slabs: Ints,
     x: Floats,
     weights: Floats,
     vectors: Floats,
@@ -105,57 +153,59 @@ def convolve(
     block, box = task // plan.boxes, task % plan.boxes
     group, column = block // plan.blocks, block % plan.blocks * plan.columns
     columns, inputs = min(plan.columns, plan.outputs - column), plan.weights.inputs
-    pitch = min(PANEL, plan.columns)
-    # The sums of a run lie side by side, so a row of them overlaps the spare lanes of the row before.
-    pixel_pitch = plan.columns if plan.run == 1 else columns
-    if memo[0] != block:
-        memo[0] = block
-        source = weights + (group * plan.weights.group_step + column * plan.weights.output_step)
-        if plan.use_winograd:
-            plain, size, step = scratch + plan.copy, 9 * inputs * pitch, plan.panel_size // POINTS
-            pack(source, plan.weights, taps, columns, plain, pitch, size)
-            for j in range(0, columns, LANES):
-                for c in range(inputs):
-                    cell, points = (
-                        plain + (packed(j, size) + c * pitch),
-                        packed(j, plan.panel_size) + c * pitch,
-                    )
-                    kernel_to_points(cell, size // 3, size // 9, scratch + points, SIDE * step, step)
-        else:
-            pack(source, plan.weights, taps, columns * plan.run, scratch, pitch, plan.panel_size)
+    first_input, count = (column, columns) if plan.depthwise else (group * inputs, inputs)
+    view, first = plan.target, group * plan.outputs + column
+    weights = weights + (group * plan.weights.group_step + column * plan.weights.output_step)
+    fresh, memo[0] = memo[0] != block, block
 
     copy, sums, positions = scratch + plan.copy, scratch + plan.sums, positions_in(box, plan.sizes)
-    first, count = (column, columns) if plan.depthwise else (group * inputs, inputs)
-    gather(x + first, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first)
+    gather(x + first_input, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first_input)
+    lookahead = start_lookahead(scratch)
+    if plan.after.residual or plan.after.undo:
+        expect_box(lookahead, 1, other + first, view, box, columns)
+    if not plan.after.bypass:
+        expect_box(lookahead, 2, y + first, view, box, columns)
+    expect_box(lookahead, 3, x + first_input, plan.source, box + 1, count)
 
-    view, first = plan.target, group * plan.outputs + column
+    # The sums of a run lie side by side, so a row of them overlaps the spare lanes of the row before.
+    pitch = plan.columns if plan.run == 1 else columns
     totals, seen = totals + (box * plan.totals + first), 0
-    for phase in range(plan.phases):
-        entry = phases + 5 * phase  # first row of the weights, number of rows, then the offset of the pixels
+    for index in range(plan.slabs):
+        slab, panels = slabs + index * SLAB, scratch + (plan.panels + index * plan.slab_step)
+        if fresh:
+            pack_slab(plan, scratch, slab, taps, weights, columns * plan.run, panels)
+            if index + 1 < plan.slabs:
+                expect_slab(lookahead, plan, slab + SLAB, taps, weights, columns)
+            else:
+                expect_slab(
+                    lookahead, plan, slabs, taps, weights + columns * plan.weights.output_step, columns
+                )
         if plan.use_winograd:
-            multiply_by_winograd(plan, scratch, corners, positions, rows, depths, columns)
+            multiply_by_winograd(
+                plan, scratch, slab, corners, positions, rows, depths, panels, columns, lookahead
+            )
         else:
-            b, size = scratch + entry[0] * pitch, plan.panel_size
             multiply(
-                copy, corners, positions, depths + entry[0], entry[1], b, size, pitch,
-                sums, pixel_pitch * plan.run, columns * plan.run, 0, plan.depthwise,
+                copy, corners, positions, depths + (slab[FIRST_TAP] * inputs + slab[FIRST_INPUT]),
+                slab[TAPS] * slab[INPUTS], panels, plan.panel_size, min(PANEL, plan.columns),
+                sums, pitch * plan.run, columns * plan.run, slab[ADDS], plan.depthwise, lookahead,
             )  # fmt: skip
-        n0, d0 = start(view.batch, box), start(view.depth, box) + entry[2]
-        h0, w0 = start(view.height, box) + entry[3], start(view.width, box) + entry[4]
+        n0, d0 = start(view.batch, box), start(view.depth, box) + slab[SHIFT]
+        h0, w0 = start(view.height, box) + slab[SHIFT + 1], start(view.width, box) + slab[SHIFT + 2]
         pixels = cells_before(view.width, w0, view.width.size)
         step, line_sums = view.width.step * view.channels, sums
-        for n in range(view.batch.cells):
+        for n in range(view.batch.cells * slab[ENDS]):
             for d in range(view.depth.cells):
                 for h in range(view.height.cells):
                     line = line_at(view, n0 + n, d0 + d * view.depth.step, h0 + h * view.height.step)
                     if line >= 0:
                         at = line + w0 * view.channels + first
                         finish(
-                            line_sums, pixel_pitch, y + at, step, pixels, columns,
+                            line_sums, pitch, y + at, step, pixels, columns,
                             plan.after, vectors + first, other + at, other + at, totals, seen,
                         )  # fmt: skip
                         seen += pixels
-                    line_sums = line_sums + view.width.cells * pixel_pitch
+                    line_sums = line_sums + view.width.cells * pitch
 
 
 def conv(
@@ -189,6 +239,20 @@ def conv_input_grad(
     return [inner, sum_rows(totals)] if before else [inner]
 
 
+def _slabs(tap_counts: np.ndarray, shifts: Sequence[Shape], inputs: int, use_winograd: bool) -> np.ndarray:
+    """The table of slabs for phases that have these numbers of taps."""
+    piece = even_piece(inputs, 64 if use_winograd else DEPTH_BLOCK, LANES)
+    slabs = []
+    for end, count, shift in zip(np.cumsum(tap_counts), tap_counts, shifts, strict=True):
+        most = 9 if use_winograd else even_piece(max(count, 1), DEPTH_BLOCK // inputs)
+        starts = itertools.product(range(end - count, end, most), range(0, inputs, piece))
+        parts = [(tap, min(most, end - tap), c, min(piece, inputs - c)) for tap, c in starts] or [
+            (0, 0, 0, 0)
+        ]
+        slabs += [(*part, i > 0, i == len(parts) - 1, *shift) for i, part in enumerate(parts)]
+    return np.array(slabs)
+
+
 def _run(
     operands: list[Any], window: Window, groups: int, transposed: bool, before: Steps, after: Steps
 ) -> Sequence[Array]:
@@ -218,18 +282,23 @@ def _run(
     depth = inputs * (POINTS if use_winograd else layout.taps)
 
     # Blocks are as wide, and boxes as large, as the caches allow and as leaves tasks for every core.
-    columns = even_piece(outputs * run, min(256, 8 * CACHE // depth), PANEL if outputs > PANEL else LANES)
     cells, totals = math.prod(axis.stride for axis in axes), after.measure * MOMENTS + after.undo * SUMS
+    widest = min(128 if use_winograd else 256, 8 * CACHE // depth)
+    columns = even_piece(outputs * run, widest, PANEL if outputs > PANEL else LANES)
     if use_winograd:
-        positions, fewest = max(CACHE // (POINTS * (inputs + columns)), 36), 18
+        positions, fewest = max(2 * CACHE // (POINTS * (inputs + columns)), 36), 18
     else:
         fewest = 48
-        positions = min(max(CACHE // 2 // (cells * (columns if depthwise else inputs) + columns), 96), 1024)
+        positions = min(max(CACHE // (cells * (columns if depthwise else inputs) + columns), 96), 1024)
+    # With few positions, packing the weights is much of the work, so one box does it once.
+    if math.prod(grid) <= (50 if use_winograd else 200):
+        positions = fewest = math.prod(grid)
     wanted = min(4 * CORES, ceil_div(math.prod(grid) * depth * channels, 2**20))
     while (boxes := Boxes.of(grid, positions)).total * groups * ceil_div(outputs, columns) < wanted:
-        if columns > 2 * PANEL:
+        can_cut = positions >= 2 * fewest and not totals  # the cores must not change the order of a sum
+        if columns > PANEL * (1 + can_cut):
             columns = even_piece(outputs, columns // 2, PANEL)
-        elif positions >= 2 * fewest and not totals:  # the cores must not change the order of a sum
+        elif can_cut:
             positions //= 2
         else:
             break
@@ -242,32 +311,33 @@ def _run(
     ).ravel()
     order = np.lexsort((cells_read, phase_of))
     shifts = list(itertools.product(*(range(axis.period) for axis in axes[1:])))
-    counts = np.bincount(phase_of, minlength=len(shifts)) * inputs
-    phases = np.column_stack([np.cumsum(counts) - counts, counts, shifts])
+    slabs = _slabs(np.bincount(phase_of, minlength=len(shifts)), shifts, inputs, use_winograd)
     depths = np.arange(inputs) + (0 if use_winograd else cells_read[order, None] * pitch)
 
-    scratch = Scratch()
-    tiles, panel_pitch = math.prod(boxes.shape), min(PANEL, columns)
-    panel_size = POINTS * spread(inputs * panel_pitch) if use_winograd else depth * panel_pitch
-    scratch.take(ceil_div(columns, PANEL) * panel_size)
-    plain_weights = (
-        use_winograd * 9 * inputs * round_up(columns, panel_pitch)
-    )  # pass through the copy's place
-    copy = scratch.take(max(math.prod(source.cells) * pitch + LANES, plain_weights))
+    scratch = Scratch(lookahead.SIZE)
+    tiles, panel_pitch, slab_inputs = math.prod(boxes.shape), min(PANEL, columns), slabs[:, INPUTS].max()
+    panel_size = (slabs[:, TAPS] * slabs[:, INPUTS]).max() * panel_pitch
+    plain = scratch.take(use_winograd * ceil_div(columns, PANEL) * panel_size)
+    panel_size = POINTS * spread(slab_inputs * panel_pitch) if use_winograd else panel_size
+    slab_size = ceil_div(columns, PANEL) * panel_size
+    slab_step = slab_size if boxes.total > 1 else 0
+    panels = scratch.take(slab_size + (len(slabs) - 1) * slab_step)
+    copy = scratch.take(math.prod(source.cells) * pitch + LANES)
     sums = scratch.take((math.prod(target.cells) // run + SPARE_ROWS) * columns)
-    patches, products = (winograd.place(scratch, tiles * use_winograd, size) for size in (inputs, columns))
+    patches, products = (winograd.place(scratch, tiles * use_winograd, n) for n in (slab_inputs, columns))
     after = after._replace(channels=channels, bypass=is_far(shape, outputs))
     blocks = ceil_div(outputs, columns)
     plan = Plan(
-        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, run, len(shifts),
-        depthwise, use_winograd, before, after, totals * channels, panel_size, copy, pitch, sums, patches, products,
+        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, run, len(slabs),
+        depthwise, use_winograd, before, after, totals * channels,
+        panels, slab_step, panel_size, plain, copy, pitch, sums, patches, products,
     )  # fmt: skip
     tables = (
         boxes.corners(source) * pitch,
         np.arange(tiles * use_winograd) * patches.tile_step,
         depths,
         order * (weights.size // layout.taps),
-        phases,
+        slabs,
     )
     shapes, tasks = [shape, (boxes.total, totals, channels)], boxes.total * groups * blocks
     return launch(

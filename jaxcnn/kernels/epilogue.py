@@ -1,4 +1,4 @@
-"""What happens to rows of pixels on their way into or out of a kernel, so that it needs no pass of its own."""
+"""What happens to rows of pixels on their way into or out of a kernel, in place of a pass of its own."""
 
 from typing import NamedTuple
 
@@ -213,7 +213,8 @@ def finish(
         measure_rows(source, source_pitch, rows, channels, totals, steps.channels)
     if steps.undo:
         undo_rows(
-            source, source_pitch, target, target_pitch, rows, channels, steps, vectors, residual, x, totals, seen
+            source, source_pitch, target, target_pitch, rows, channels,
+            steps, vectors, residual, x, totals, seen,
         )  # fmt: skip
     elif steps.affine:
         apply_rows(source, source_pitch, target, target_pitch, rows, channels, steps, vectors, residual)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcnn.kernels.host import LANES, TILE_ROWS
-from jaxcnn.kernels.memory import Floats, Ints, inline, routine
+from jaxcnn.kernels.lookahead import fetch
+from jaxcnn.kernels.memory import Floats, Ints, Words, inline, routine
 from jaxcnn.kernels.vector import load, multiply_panel, prefetch, store, transpose_square
 
 PANEL = len(TILE_ROWS) * LANES  # columns
@@ -39,29 +40,28 @@ def packed(column: int, panel_size: int) -> int:
 
 @routine
 def pack(
-    weights: Floats, layout: Weights, taps: Ints, columns: int, panels: Floats, pitch: int, size: int
+    source: Floats, layout: Weights, rows: int, columns: int, panels: Floats, pitch: int, size: int
 ) -> None:
-    """Copy `columns` columns of the weights into panels of this `pitch` and `size`, filled up with zeros."""
-    inputs, input_step, output_step = layout.inputs, layout.input_step, layout.output_step
-    for tap in range(layout.taps):
-        source, target = weights + taps[tap], panels + tap * inputs * pitch
-        if output_step == 1:
-            for c in range(inputs):
-                for j in range(0, columns, LANES):
-                    prefetch(source + ((c + LANES) * input_step + j))
-                    value = load(source + (c * input_step + j), columns - j)
-                    store(target + (c * pitch + packed(j, size)), value)
-            continue
-        for j in range(0, columns, LANES):
-            column, rows = target + packed(j, size), source + j * output_step
-            squares = inputs // LANES * LANES if j + LANES <= columns else 0
-            for c in range(0, squares, LANES):
-                for lane in range(LANES):
-                    prefetch(rows + ((LANES + lane) * output_step + c))
-                transpose_square(rows + c, output_step, column + c * pitch, pitch)
-            for c in range(squares, inputs):
-                for lane in range(LANES):
-                    column[c * pitch + lane] = rows[lane * output_step + c] if j + lane < columns else 0
+    """Copy part of one tap's weights into panels of this `pitch` and `size`, filled up with zeros."""
+    input_step, output_step = layout.input_step, layout.output_step
+    if output_step == 1:
+        for c in range(rows):
+            for j in range(0, columns, LANES):
+                prefetch(source + ((c + LANES) * input_step + j))
+                store(
+                    panels + (c * pitch + packed(j, size)), load(source + (c * input_step + j), columns - j)
+                )
+        return
+    for j in range(0, columns, LANES):
+        column, square = panels + packed(j, size), source + j * output_step
+        whole = rows // LANES * LANES if j + LANES <= columns else 0
+        for c in range(0, whole, LANES):
+            for lane in range(LANES):
+                prefetch(square + ((LANES + lane) * output_step + c))
+            transpose_square(square + c, output_step, column + c * pitch, pitch)
+        for c in range(whole, rows):
+            for lane in range(LANES):
+                column[c * pitch + lane] = square[lane * output_step + c] if j + lane < columns else 0
 
 
 @routine
@@ -79,25 +79,20 @@ def multiply(
     columns: int,
     accumulate: bool,
     depthwise: bool,
+    lookahead: Words,
 ) -> None:
     """`c[i, j] (+)= sum(a[rows[i] + taps[k]] * b[k, j])`, for `columns` columns; see `multiply_panel`."""
-    blocks = max((depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK, 1)
-    for block in range(blocks):
-        k, end = depth * block // blocks, depth * (block + 1) // blocks
+    block = depth if depth <= DEPTH_BLOCK else (depth - 1) // ((depth - 1) // DEPTH_BLOCK + 1) + 1
+    for k in range(0, max(depth, 1), max(block, 1)):
+        count = min(block, depth - k)
         for j in range(0, columns, PANEL):
             vectors = (min(columns - j, PANEL) + LANES - 1) // LANES
             panel = b + (packed(j, panel_size) + k * b_pitch)
-            multiply_panel(
-                a + j * depthwise,
-                rows,
-                row_count,
-                taps + k,
-                end - k,
-                panel,
-                b_pitch,
-                c + j,
-                c_pitch,
-                vectors,
-                accumulate + block,
-                depthwise,
-            )
+            # Between strips, ask for about what memory can deliver.
+            strip = TILE_ROWS[vectors - 1] * (1 if count * vectors >= 128 else 4)
+            for i in range(0, row_count, strip):
+                fetch(lookahead, strip * count * vectors * (1 + 2 * depthwise) // 2)
+                multiply_panel(
+                    a + j * depthwise, rows + i, min(strip, row_count - i), taps + k, count, panel, b_pitch,
+                    c + (i * c_pitch + j), c_pitch, vectors, accumulate + k, depthwise,
+                )  # fmt: skip

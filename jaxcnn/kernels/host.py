@@ -64,7 +64,8 @@ def spread(floats: int) -> int:
 class Scratch:
     """Lays out a thread's scratch memory, each part on cache lines of its own."""
 
-    size = 0
+    def __init__(self, reserved: int) -> None:
+        self.size = reserved
 
     def take(self, floats: int) -> int:
         """Reserve a part, and return where it starts."""

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxcnn.kernels import winograd
-from jaxcnn.kernels.boxes import Boxes, LastBox, View, gather, positions_in
+from jaxcnn.kernels import lookahead, winograd
+from jaxcnn.kernels.boxes import Boxes, LastBox, View, expect_box, gather, positions_in
 from jaxcnn.kernels.bridge import kernel, launch
 from jaxcnn.kernels.epilogue import Epilogue, Steps, unpack
 from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, multiply, packed, table
 from jaxcnn.kernels.host import CACHE, LANES, Scratch, ceil_div, even_piece, spread
-from jaxcnn.kernels.memory import Floats, Ints, routine
+from jaxcnn.kernels.lookahead import start_lookahead
+from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import sum_rows
 from jaxcnn.kernels.taps import forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.vector import load, store
@@ -43,7 +44,8 @@ class Plan(NamedTuple):
     use_winograd: bool
     before: Steps
     plain: Steps
-    # Scratch memory: the packed cotangents come first.
+    # Scratch memory.
+    panels: int
     panel_size: int
     copy: int
     pitch: int
@@ -64,6 +66,7 @@ def add_by_winograd(
     inputs: int,
     columns: int,
     accumulate: bool,
+    lookahead: Words,
 ) -> None:
     """Add a box's share to the sums at the 36 points."""
     patches, sums = plan.patches, plan.point_sums
@@ -76,26 +79,15 @@ def add_by_winograd(
     for tile in range(tiles):
         corner = scratch + (plan.tiles + TILE * (tile // across * line + tile % across * plan.columns))
         for j in range(0, columns, LANES):
-            points = scratch + (packed(j, plan.panel_size) + tile * pitch)
+            points = scratch + (plan.panels + packed(j, plan.panel_size) + tile * pitch)
             tile_to_points(corner + j, line, plan.columns, points, SIDE * step, step)
     for point in range(POINTS):
-        a, b = scratch + (patches.start + point * patches.point_step), scratch + point * step
+        a, b = scratch + (patches.start + point * patches.point_step), scratch + (plan.panels + point * step)
         c = scratch + (sums.start + point * sums.point_step)
         multiply(
-            a,
-            rows,
-            inputs,
-            depths,
-            tiles,
-            b,
-            plan.panel_size,
-            pitch,
-            c,
-            sums.tile_step,
-            columns,
-            accumulate,
-            0,
-        )
+            a, rows, inputs, depths, tiles, b, plan.panel_size, pitch,
+            c, sums.tile_step, columns, accumulate, 0, lookahead,
+        )  # fmt: skip
 
 
 @kernel
@@ -122,22 +114,27 @@ def correlate(
     first_output, channels = group * plan.outputs + column, plan.target.channels
     copy, sums, pitch = scratch + plan.copy, scratch + plan.sums, min(PANEL, plan.columns)
 
+    panels, lookahead = scratch + plan.panels, start_lookahead(scratch)
     first_box = plan.boxes * part // plan.parts
     for box in range(first_box, plan.boxes * (part + 1) // plan.parts):
         positions, accumulate = positions_in(box, plan.sizes), box - first_box
+        expect_box(lookahead, 0, x + first_input, plan.source, box + 1, count)
+        expect_box(lookahead, 1, y + first_output, plan.target, box + 1, columns)
         gather(x + first_input, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first_input)
         if plan.use_winograd:
             gather(
                 y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns, plan.plain, y
             )
-            add_by_winograd(plan, scratch, corners, positions, rows, depths, inputs, columns, accumulate)
+            add_by_winograd(
+                plan, scratch, corners, positions, rows, depths, inputs, columns, accumulate, lookahead
+            )
         else:
             for j in range(0, columns, PANEL):
-                panel, width = scratch + packed(j, plan.panel_size), min(PANEL, columns - j)
+                panel, width = panels + packed(j, plan.panel_size), min(PANEL, columns - j)
                 gather(y + (first_output + j), plan.target, box, width, panel, pitch, plan.plain, y)
             multiply(
-                copy, rows, inputs * plan.taps, corners, positions, scratch, plan.panel_size, pitch,
-                sums, plan.columns, columns, accumulate, plan.depthwise,
+                copy, rows, inputs * plan.taps, corners, positions, panels, plan.panel_size, pitch,
+                sums, plan.columns, columns, accumulate, plan.depthwise, lookahead,
             )  # fmt: skip
 
     for c in range(inputs):
@@ -159,7 +156,7 @@ def correlate(
 def conv_kernel_grad(
     x: Array, y: Array, window: Window, groups: int, before: Epilogue | None = None
 ) -> Array:
-    """The cotangent of a convolution's kernel, from its input, less any epilogue, and its output's cotangent."""
+    """The cotangent of a convolution's kernel, from its output's and from its input before any epilogue."""
     inputs, channels, taps = x.shape[-1] // groups, y.shape[-1], math.prod(window.size)
     depthwise = 1 < groups == channels == x.shape[-1]
     groups = 1 if depthwise else groups
@@ -169,14 +166,14 @@ def conv_kernel_grad(
     source_reach, target_reach = reaches(axes, use_winograd)
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
 
-    columns = even_piece(outputs, 128, PANEL if outputs > PANEL else LANES)
+    columns = even_piece(outputs, 128 if use_winograd else 256, PANEL if outputs > PANEL else LANES)
     if use_winograd:
-        rows = even_piece(inputs, 128, LANES)
+        rows = even_piece(inputs, 64, LANES)
         positions = max(CACHE // (POINTS * (rows + columns)), 64)
     else:
         rows = inputs if inputs <= 32 else even_piece(inputs, min(max(CACHE // (taps * columns), 16), 256), 8)
         cells = math.prod(axis.stride for axis in axes)
-        positions = min(max(CACHE // 2 // (cells * (columns if depthwise else rows) + columns), 128), 1024)
+        positions = min(max(CACHE // 2 // (cells * (columns if depthwise else rows) + columns), 96), 1024)
     boxes = Boxes.of(grid, positions)
     blocks = ceil_div(inputs, rows), ceil_div(outputs, columns)
     # A part is worth a copy of the result only if it sums many positions.
@@ -186,10 +183,10 @@ def conv_kernel_grad(
 
     source, target = boxes.view(source_reach, x.shape[-1]), boxes.view(target_reach, channels)
     pitch = spread(columns if depthwise else rows)
-    scratch = Scratch()
+    scratch = Scratch(lookahead.SIZE)
     tiles, panel_pitch = math.prod(boxes.shape), min(PANEL, columns)
     panel_size = (POINTS if use_winograd else 1) * spread(tiles * panel_pitch)
-    scratch.take(ceil_div(columns, PANEL) * panel_size)
+    panels = scratch.take(ceil_div(columns, PANEL) * panel_size)
     copy = scratch.take(math.prod(source.cells) * pitch + LANES)
     sums = scratch.take(((1 if use_winograd else rows) * taps + SPARE_ROWS) * columns)
     patches = winograd.place(scratch, tiles * use_winograd, rows)
@@ -197,7 +194,8 @@ def conv_kernel_grad(
     point_sums = winograd.place(scratch, rows * use_winograd, columns)
     plan = Plan(
         source, target, boxes.last(), boxes.total, parts, taps, inputs, outputs, rows, columns, *blocks,
-        depthwise, use_winograd, steps, Steps(), panel_size, copy, pitch, sums, patches, cotangents, point_sums,
+        depthwise, use_winograd, steps, Steps(),
+        panels, panel_size, copy, pitch, sums, patches, cotangents, point_sums,
     )  # fmt: skip
     tables = (
         boxes.corners(source) * pitch,

@@ -240,7 +240,7 @@ def multiply_panel(
 
 @instruction(Nothing, Floats, Int, Floats, Int)
 def transpose_square(builder: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> None:
-    """Transpose `LANES` rows of `LANES` floats, by interleaving the two halves of the rows again and again."""
+    """Transpose `LANES` rows of `LANES` floats, by interleaving the two halves of the rows repeatedly."""
     half = LANES // 2
     rows = [load(builder, _offset(builder, source, i, source_pitch)) for i in range(LANES)]
     picks = [INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]

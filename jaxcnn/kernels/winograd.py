@@ -50,9 +50,9 @@ class Points(NamedTuple):
 
 def place(scratch: Scratch, tiles: int, channels: int) -> Points:
     """Make room for the points of some tiles."""
-    point_step = round_up(channels, LANES)
-    tile_step = spread(POINTS * point_step)
-    return Points(scratch.take((tiles + SPARE_ROWS) * tile_step if tiles else 0), point_step, tile_step)
+    tile_step = round_up(channels, LANES)
+    point_step = spread((tiles + SPARE_ROWS) * tile_step)
+    return Points(scratch.take(POINTS * point_step if tiles else 0), point_step, tile_step)
 
 
 def pays(window: Window, inputs: int, outputs: int, batch: int) -> bool:
