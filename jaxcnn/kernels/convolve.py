@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxcnn.kernels import lookahead, winograd
 from jaxcnn.kernels.boxes import (
-    Boxes,
     LastBox,
     Reach,
     View,
@@ -24,11 +23,12 @@ from jaxcnn.kernels.boxes import (
 from jaxcnn.kernels.bridge import ABSENT, kernel, launch
 from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, finish, unpack
 from jaxcnn.kernels.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, Weights, multiply, pack, packed, table
-from jaxcnn.kernels.host import CACHE, CORES, LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
+from jaxcnn.kernels.host import LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
 from jaxcnn.kernels.lookahead import expect, start_lookahead
 from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import join_moments, sum_rows
 from jaxcnn.kernels.taps import backward_taps, forward_taps, reaches, simplified, tap_cells
+from jaxcnn.kernels.tiling import Work
 from jaxcnn.kernels.widen import best_run, widen
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, kernel_to_points, points_to_tile
 from jaxcnn.window import Shape, Window
@@ -281,27 +281,11 @@ def _run(
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
     depth = inputs * (POINTS if use_winograd else layout.taps)
 
-    # Blocks are as wide, and boxes as large, as the caches allow and as leaves tasks for every core.
-    cells, totals = math.prod(axis.stride for axis in axes), after.measure * MOMENTS + after.undo * SUMS
-    widest = min(128 if use_winograd else 256, 8 * CACHE // depth)
-    columns = even_piece(outputs * run, widest, PANEL if outputs > PANEL else LANES)
-    if use_winograd:
-        positions, fewest = max(2 * CACHE // (POINTS * (inputs + columns)), 36), 18
-    else:
-        fewest = 48
-        positions = min(max(CACHE // (cells * (columns if depthwise else inputs) + columns), 96), 1024)
-    # With few positions, packing the weights is much of the work, so one box does it once.
-    if math.prod(grid) <= (50 if use_winograd else 200):
-        positions = fewest = math.prod(grid)
-    wanted = min(4 * CORES, ceil_div(math.prod(grid) * depth * channels, 2**20))
-    while (boxes := Boxes.of(grid, positions)).total * groups * ceil_div(outputs, columns) < wanted:
-        can_cut = positions >= 2 * fewest and not totals  # the cores must not change the order of a sum
-        if columns > PANEL * (1 + can_cut):
-            columns = even_piece(outputs, columns // 2, PANEL)
-        elif can_cut:
-            positions //= 2
-        else:
-            break
+    halo = [max(max(r.offsets) - min(r.offsets) + 1 - r.stride, 0) / r.stride for r in source_reach]
+    cells = math.prod(min(reach.stride, len(reach.offsets)) for reach in source_reach)
+    totals = after.measure * MOMENTS + after.undo * SUMS
+    work = Work(grid, halo, cells, groups, inputs, outputs * run, depth, depthwise, use_winograd)
+    boxes, columns = work.tiling(sums_boxes=totals > 0)
 
     source, target = boxes.view(source_reach, x.shape[-1]), boxes.view(target_reach, channels)
     pitch = spread(columns if depthwise else round_up(inputs, LANES) if use_winograd else inputs)

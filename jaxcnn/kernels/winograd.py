@@ -17,6 +17,7 @@ from jaxcnn.window import Window
 
 TILE, SIDE = 4, 6
 POINTS = SIDE * SIDE
+TRANSFORM = 250  # what it costs to transform a square of vectors, in vector multiply-adds
 
 # With infinity, where the polynomials are evaluated. These round better than the usual 0, ±1, ±2.
 _NODES = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
@@ -63,7 +64,7 @@ def pays(window: Window, inputs: int, outputs: int, batch: int) -> bool:
     pixels = batch * int(np.prod(window.output))
     # In vector operations.
     products = inputs * np.ceil(outputs / LANES)
-    transforms = tiles * 250 * np.ceil(np.array([inputs, outputs]) / LANES).sum() + 400 * products
+    transforms = tiles * TRANSFORM * np.ceil(np.array([inputs, outputs]) / LANES).sum() + 400 * products
     return bool(POINTS * tiles * products + transforms < 9 * pixels * products)
 
 
