@@ -29,7 +29,7 @@ from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import join_moments, sum_rows
 from jaxcnn.kernels.taps import backward_taps, forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.tiling import Work
-from jaxcnn.kernels.widen import best_run, widen
+from jaxcnn.kernels.widen import best_run, block_diagonal, groups_to_merge, widen
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, kernel_to_points, points_to_tile
 from jaxcnn.window import Shape, Window
 
@@ -112,10 +112,12 @@ def multiply_by_winograd(
     """From the box's copy to its sums, by way of the 36 points."""
     inputs, patches, products = slab[INPUTS], plan.patches, plan.products
     line, pitch = plan.source.width.cells * plan.pitch, min(PANEL, plan.columns)
-    copy = scratch + (plan.copy + slab[FIRST_INPUT])
+    copy = scratch + (plan.copy + depths[slab[FIRST_TAP] * plan.weights.inputs + slab[FIRST_INPUT]])
     winograd.transform_patches(copy, corners, tiles, line, plan.pitch, inputs, scratch, patches)
     for point in range(POINTS):
-        a = scratch + (patches.start + point * patches.point_step)
+        a = scratch + (
+            patches.start + point * patches.point_step - depths[0]
+        )  # a tap's depths count up by one
         b = panels + point * (plan.panel_size // POINTS)
         c = scratch + (products.start + point * products.point_step)
         multiply(
@@ -257,6 +259,8 @@ def _run(
     operands: list[Any], window: Window, groups: int, transposed: bool, before: Steps, after: Steps
 ) -> Sequence[Array]:
     x, weights, *others = operands
+    merged = groups_to_merge(groups, weights.shape[-2], weights.shape[-1] // groups, transposed)
+    weights, groups = block_diagonal(weights, groups, merged), groups // merged
     taps, (narrow, wide) = math.prod(window.size), weights.shape[-2:]
     if transposed:
         axes, shape = backward_taps(window, len(x)), (len(x), *window.input, narrow * groups)
@@ -279,7 +283,7 @@ def _run(
     if run > 1:
         target_reach[3] = Reach(axes[3].target, run, range(run))
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
-    depth = inputs * (POINTS if use_winograd else layout.taps)
+    depth = inputs * (layout.taps // 9 * POINTS if use_winograd else layout.taps)
 
     halo = [max(max(r.offsets) - min(r.offsets) + 1 - r.stride, 0) / r.stride for r in source_reach]
     cells = math.prod(min(reach.stride, len(reach.offsets)) for reach in source_reach)
@@ -296,7 +300,7 @@ def _run(
     order = np.lexsort((cells_read, phase_of))
     shifts = list(itertools.product(*(range(axis.period) for axis in axes[1:])))
     slabs = _slabs(np.bincount(phase_of, minlength=len(shifts)), shifts, inputs, use_winograd)
-    depths = np.arange(inputs) + (0 if use_winograd else cells_read[order, None] * pitch)
+    depths = np.arange(inputs) + cells_read[order, None] * pitch
 
     scratch = Scratch(lookahead.SIZE)
     tiles, panel_pitch, slab_inputs = math.prod(boxes.shape), min(PANEL, columns), slabs[:, INPUTS].max()

@@ -82,7 +82,8 @@ def multiply(
     lookahead: Words,
 ) -> None:
     """`c[i, j] (+)= sum(a[rows[i] + taps[k]] * b[k, j])`, for `columns` columns; see `multiply_panel`."""
-    block = depth if depth <= DEPTH_BLOCK else (depth - 1) // ((depth - 1) // DEPTH_BLOCK + 1) + 1
+    most = DEPTH_BLOCK // 2 if depthwise else DEPTH_BLOCK  # there, `a` takes as much of the cache as `b`
+    block = depth if depth <= most else (depth - 1) // ((depth - 1) // most + 1) + 1
     for k in range(0, max(depth, 1), max(block, 1)):
         count = min(block, depth - k)
         for j in range(0, columns, PANEL):

@@ -21,6 +21,7 @@ from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import sum_rows
 from jaxcnn.kernels.taps import forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.vector import load, store
+from jaxcnn.kernels.widen import diagonal_blocks, groups_to_merge
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, points_to_kernel, tile_to_points
 from jaxcnn.window import Window
 
@@ -33,7 +34,9 @@ class Plan(NamedTuple):
     sizes: LastBox
     boxes: int
     parts: int  # of the sum over boxes
-    taps: int
+    planes: int  # of the window that are separate tasks: for Winograd, each of a volume's
+    taps: int  # per plane
+    plane_step: int  # in a box's copy
     inputs: int  # per group
     outputs: int
     rows: int  # inputs per task
@@ -59,6 +62,7 @@ class Plan(NamedTuple):
 def add_by_winograd(
     plan: Plan,
     scratch: Floats,
+    copy: Floats,
     corners: Ints,
     tiles: int,
     rows: Ints,
@@ -71,9 +75,7 @@ def add_by_winograd(
     """Add a box's share to the sums at the 36 points."""
     patches, sums = plan.patches, plan.point_sums
     line, pitch = plan.source.width.cells * plan.pitch, min(PANEL, plan.columns)
-    winograd.transform_patches(
-        scratch + plan.copy, corners, tiles, line, plan.pitch, inputs, scratch, patches
-    )
+    winograd.transform_patches(copy, corners, tiles, line, plan.pitch, inputs, scratch, patches)
     across, line = plan.target.width.cells // TILE, plan.target.width.cells * plan.columns
     step = plan.panel_size // POINTS
     for tile in range(tiles):
@@ -105,7 +107,11 @@ def correlate(
     result: Floats,
 ) -> None:
     """One block of inputs by one block of outputs, summed over one part of the boxes."""
-    block, part = task // plan.parts, task % plan.parts
+    block, part, plane = (
+        task // plan.planes // plan.parts,
+        task // plan.planes % plan.parts,
+        task % plan.planes,
+    )
     column = block % plan.column_blocks * plan.columns
     row = block // plan.column_blocks % plan.row_blocks * plan.rows
     group = block // plan.column_blocks // plan.row_blocks
@@ -126,7 +132,17 @@ def correlate(
                 y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns, plan.plain, y
             )
             add_by_winograd(
-                plan, scratch, corners, positions, rows, depths, inputs, columns, accumulate, lookahead
+                plan,
+                scratch,
+                copy + plane * plan.plane_step,
+                corners,
+                positions,
+                rows,
+                depths,
+                inputs,
+                columns,
+                accumulate,
+                lookahead,
             )
         else:
             for j in range(0, columns, PANEL):
@@ -148,7 +164,10 @@ def correlate(
                 points_to_kernel(points + j, SIDE * step, step, sums + j, 3 * plan.columns, plan.columns)
             cell = sums
         for tap in range(plan.taps):
-            target = result + (((part * plan.taps + tap) * plan.inputs + row + c) * channels + first_output)
+            target = result + (
+                (((part * plan.planes + plane) * plan.taps + tap) * plan.inputs + row + c) * channels
+                + first_output
+            )
             for j in range(0, columns, LANES):
                 store(target + j, load(cell + (tap * plan.columns + j)), columns - j)
 
@@ -157,6 +176,11 @@ def conv_kernel_grad(
     x: Array, y: Array, window: Window, groups: int, before: Epilogue | None = None
 ) -> Array:
     """The cotangent of a convolution's kernel, from its output's and from its input before any epilogue."""
+    merged = groups_to_merge(groups, x.shape[-1] // groups, y.shape[-1] // groups)
+    return diagonal_blocks(_run(x, y, window, groups // merged, before), groups, merged)
+
+
+def _run(x: Array, y: Array, window: Window, groups: int, before: Epilogue | None) -> Array:
     inputs, channels, taps = x.shape[-1] // groups, y.shape[-1], math.prod(window.size)
     depthwise = 1 < groups == channels == x.shape[-1]
     groups = 1 if depthwise else groups
@@ -166,6 +190,7 @@ def conv_kernel_grad(
     source_reach, target_reach = reaches(axes, use_winograd)
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
 
+    planes, taps = (taps // 9, 9) if use_winograd else (1, taps)
     columns = even_piece(outputs, 128 if use_winograd else 256, PANEL if outputs > PANEL else LANES)
     if use_winograd:
         rows = even_piece(inputs, 64, LANES)
@@ -178,7 +203,7 @@ def conv_kernel_grad(
     blocks = ceil_div(inputs, rows), ceil_div(outputs, columns)
     # A part is worth a copy of the result only if it sums many positions.
     worthwhile = math.prod(grid) // (128 if use_winograd else 512)
-    parts = max(min(MOST_TASKS // (groups * math.prod(blocks)), worthwhile, boxes.total), 1)
+    parts = max(min(MOST_TASKS // (groups * planes * math.prod(blocks)), worthwhile, boxes.total), 1)
     parts = 2 ** int(math.log2(parts))
 
     source, target = boxes.view(source_reach, x.shape[-1]), boxes.view(target_reach, channels)
@@ -192,17 +217,19 @@ def conv_kernel_grad(
     patches = winograd.place(scratch, tiles * use_winograd, rows)
     cotangents = scratch.take(use_winograd * math.prod(target.cells) * columns)
     point_sums = winograd.place(scratch, rows * use_winograd, columns)
+    cells_read = tap_cells(axes, source) * pitch
+    plane_step = cells_read[taps % len(cells_read)]
     plan = Plan(
-        source, target, boxes.last(), boxes.total, parts, taps, inputs, outputs, rows, columns, *blocks,
-        depthwise, use_winograd, steps, Steps(),
+        source, target, boxes.last(), boxes.total, parts, planes, taps, plane_step, inputs, outputs,
+        rows, columns, *blocks, depthwise, use_winograd, steps, Steps(),
         panels, panel_size, copy, pitch, sums, patches, cotangents, point_sums,
     )  # fmt: skip
     tables = (
         boxes.corners(source) * pitch,
-        np.arange(rows)[:, None] + (0 if use_winograd else tap_cells(axes, source) * pitch),
+        np.arange(rows)[:, None] + (0 if use_winograd else cells_read),
         np.arange(tiles * use_winograd) * patches.tile_step,
     )
-    shape, tasks = (parts, *window.size, inputs, channels), parts * groups * math.prod(blocks)
+    shape, tasks = (parts, *window.size, inputs, channels), parts * groups * planes * math.prod(blocks)
     (partial,) = launch(
         correlate, plan, [*map(table, tables), x, y, vectors], [shape], tasks=tasks, scratch=scratch.size
     )

@@ -184,6 +184,14 @@ def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _llvm(builder, f"fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
+def _keep_rolled(module: Any, branch: Any) -> None:
+    """Unrolled, a tile's loads outgrow the registers, and LLVM spills the sums."""
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, hint)
+    branch.set_metadata("llvm.loop", loop)
+
+
 @instruction(Nothing, Floats, Ints, Int, Ints, Int, Floats, Int, Floats, Int, Int, Int, Int)
 def multiply_panel(
     builder: Any, a: Any, rows: Any, row_count: Any, taps: Any, depth: Any, *rest: Any
@@ -213,6 +221,8 @@ def multiply_panel(
                 else:
                     value = _every_lane(builder, builder.load(source))
                 builder.store(_multiply_add(builder, value, weights[j], builder.load(sums[i, j])), sums[i, j])
+            latch = builder.block
+        _keep_rolled(builder.module, latch.terminator)
         corner = _offset(builder, c, first, c_pitch)
         targets = {(i, j): _offset(builder, _offset(builder, corner, i, c_pitch), j, LANES) for i, j in cells}
         with builder.if_then(cgutils.is_true(builder, accumulate)):

@@ -2,6 +2,7 @@
 
 A run of pixels along the width counts as one position, with all their channels, and with a window that
 covers all of theirs. The wider kernel holds a shifted copy of the weights for each pixel, among zeros.
+Narrow groups share a vector likewise, as one group whose kernel is block-diagonal.
 """
 
 import math
@@ -40,5 +41,37 @@ def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> tuple[Ta
         for tap, (phase, offset) in enumerate(zip(axis.phases, axis.offsets, strict=True)):
             picks[wide.offsets.index(q * axis.stride + offset), q * axis.period + phase] = tap
     weights = weights.reshape(-1, count, *weights.shape[-2:])
-    weights = jnp.take(weights.swapaxes(2, 3) if transposed else weights, picks, axis=1, fill_value=0)
+    weights = weights.swapaxes(2, 3) if transposed else weights
+    weights = jnp.take(weights, picks, axis=1, fill_value=0)
     return wide, weights.swapaxes(2, 3).reshape(math.prod(weights.shape[:2]), weights.shape[3], -1)
+
+
+def groups_to_merge(groups: int, inputs: int, outputs: int, transposed: bool = False) -> int:
+    """How many groups, each of this many inputs and outputs, should count as one."""
+    if inputs == outputs == 1:  # depthwise, which has a mode of its own
+        return 1
+    most = max(LANES // (inputs if transposed else outputs), 1)
+    return max(count for count in range(1, most + 1) if groups % count == 0)
+
+
+def block_diagonal(weights: Array, groups: int, merged: int) -> Array:
+    """The same convolution's weights for `groups // merged` groups."""
+    if merged == 1:
+        return weights
+    *window, inputs, channels = weights.shape
+    spread = jnp.where(_blocks(channels, groups, merged), weights.reshape(-1, 1, inputs, channels), 0)
+    return spread.reshape(*window, merged * inputs, channels)
+
+
+def diagonal_blocks(weights: Array, groups: int, merged: int) -> Array:
+    """The inverse of `block_diagonal`."""
+    if merged == 1:
+        return weights
+    *window, inputs, channels = weights.shape
+    spread = weights.reshape(-1, merged, inputs // merged, channels)
+    return jnp.where(_blocks(channels, groups, merged), spread, 0).sum(1).reshape(*window, -1, channels)
+
+
+def _blocks(channels: int, groups: int, merged: int) -> np.ndarray:
+    place = np.arange(channels) // (channels // groups) % merged
+    return place == np.arange(merged).reshape(1, -1, 1, 1)

@@ -2,7 +2,7 @@
 
 A 6×6 patch and a 3×3 kernel are each transformed to 36 points. At each point the channels mix by a matrix
 product, and the 36 results transform back to a 4×4 tile. Lavin and Gray, "Fast Algorithms for Convolutional
-Neural Networks", 2015.
+Neural Networks", 2015. A volume is a sum of such planes.
 """
 
 from typing import NamedTuple
@@ -58,9 +58,9 @@ def place(scratch: Scratch, tiles: int, channels: int) -> Points:
 
 def pays(window: Window, inputs: int, outputs: int, batch: int) -> bool:
     """Whether Winograd applies, and saves more multiplications than its transforms cost."""
-    if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
+    if (window.size[-2:], window.stride[-2:], window.dilation[-2:]) != ((3, 3), (1, 1), (1, 1)):
         return False
-    tiles = batch * int(np.prod(np.ceil(np.array(window.output) / TILE)))
+    tiles = batch * np.prod(window.output[:-2]) * np.prod(np.ceil(np.array(window.output[-2:]) / TILE))
     pixels = batch * int(np.prod(window.output))
     # In vector operations.
     products = inputs * np.ceil(outputs / LANES)

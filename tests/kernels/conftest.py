@@ -70,7 +70,7 @@ def between_guards():
     def context():
         with (
             mock.patch.object(jax.ffi, "ffi_call", run_between_guards),
-            mock.patch.object(jnp, "stack", np.stack),
+            mock.patch.object(jnp, "stack", np.stack),  # which JAX would compile for each shape
         ):
             yield catalogue
 

@@ -152,6 +152,13 @@ def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs,
         )
 
 
+@given(st.tuples(*[st.integers(3, 9)] * 3), *[st.integers(1, 3)] * 3, channel_counts, channel_counts)
+def test_winograd_on_volumes(between_guards, size, depth, stride, padding, inputs, outputs):
+    window = Window.over(size, (depth, 3, 3), (stride, 1, 1), padding, (padding, 1, 1))
+    with mock.patch.object(winograd, "pays", return_value=True):
+        check_convolution(between_guards, window, 2, 1, inputs, outputs)
+
+
 @many
 @given(windows(), st.integers(1, 3), channel_counts)
 def test_max_pool(between_guards, window, batch, channels):
