@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.errors import JaxcnnError, ShapeError
-from jaxcnn.ops.fusion import Chain
+from jaxcnn.ops.fusion import Chain, without_rounding_on_cpu
 
 Tree = dict[str, Any]  # nested dicts of arrays
 Example = Any  # an array, a `jax.ShapeDtypeStruct`, or the shape of a float32 batch
@@ -71,8 +71,11 @@ class BuiltIn(Layer):
     def apply(
         self, params: Tree, state: Tree, x: Array, *, train: bool = False, key: Array | None = None
     ) -> tuple[Array, Tree]:
-        chain, state = self.extend(params, state, Chain(jnp.asarray(x)), train, key)
-        return chain.value(), state
+        def run(x: Array) -> tuple[Array, Tree]:
+            chain, new_state = self.extend(params, state, Chain(x), train, key)
+            return chain.value(), new_state
+
+        return without_rounding_on_cpu(run, jnp.asarray(x))
 
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None

@@ -1,6 +1,7 @@
 """Fusion: collect the steps from a convolution to a pool, and run them in few passes over memory."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -12,10 +13,23 @@ from jaxcnn.ops.convolution import Convolution, floating, prepare
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.pointwise import Moments, Pointwise, moments, per_channel
 from jaxcnn.ops.pooling import max_pool
-from jaxcnn.ops.primitive import Arrays, Op, Sparse
+from jaxcnn.ops.primitive import Arrays, Op, Sparse, chosen_backend
 from jaxcnn.window import Shape, Window
 
 NEVER_DECREASING = ("identity", "relu", "relu6")
+
+
+def without_rounding_on_cpu(function: Callable[[Array], Any], x: Array) -> Any:
+    """`function(x)`. The kernels compute in float32, so there a 16-bit input is widened once for them all."""
+    if x.dtype not in (jnp.bfloat16, jnp.float16) or chosen_backend() != "kernels":
+        return function(x)
+    function = jax.jit(function)  # traced once, for its types and as a branch
+    types = jax.eval_shape(function, x)
+
+    def widened(x: Array) -> Any:
+        return jax.tree.map(lambda y, t: y.astype(t.dtype), function(x.astype(jnp.float32)), types)
+
+    return lax.platform_dependent(x, cpu=widened, default=function)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,6 +36,11 @@ def backend(name: str) -> AbstractContextManager[None]:
     return _chosen_backend(_checked("backend", name))
 
 
+def chosen_backend() -> str:
+    """The backend that is in force."""
+    return _chosen_backend.value or _checked("JAXCNN_BACKEND", os.environ.get("JAXCNN_BACKEND") or "kernels")
+
+
 def _checked(what: str, name: str) -> str:
     if name.lower() not in BACKENDS:
         raise unknown(what, name, BACKENDS)
@@ -82,9 +87,7 @@ class Op:
         return Mapped(self, mapped)(*args)
 
     def __call__(self, *args: Array) -> Arrays:
-        chosen = _chosen_backend.value
-        chosen = chosen or _checked("JAXCNN_BACKEND", os.environ.get("JAXCNN_BACKEND") or "kernels")
-        bind = functools.partial(_primitive.bind, op=self, backend=chosen)
+        bind = functools.partial(_primitive.bind, op=self, backend=chosen_backend())
         types = [jax.typeof(arg) for arg in args]
         if any(t.sharding.mesh.explicit_axes for t in types):
             return self._with_inferred_sharding(bind, args, types)
