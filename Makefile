@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-kernels test-slow test-peers lint bench
+.PHONY: demo test test-kernels test-notebooks test-slow test-peers lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/jaxcnn train
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-kernels: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile tests/kernels tests/ops
+
+test-notebooks: $(VENV)/.test
+	$(BIN)/pytest --numprocesses=2 --nbmake notebooks
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow

@@ -1,21 +1,27 @@
 """Side-by-side timing, and the table that reports it."""
 
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 
 Contenders = Mapping[str, Callable[[], object]]
+PATIENCE = 8  # seconds of samples, after which a slow contender gets no more turns
 
 
 def interleave(contenders: Contenders, rounds: int = 7, turn: float = 0.25) -> dict[str, float]:
-    """Each contender's median milliseconds per call. They take turns, so that noise hits all alike."""
+    """Each contender's median milliseconds per call, after one to warm up.
+
+    They take turns, so that noise hits all alike.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for run in contenders.values():
         run()
-        run()
     for _ in range(rounds):
         for name, run in contenders.items():
-            if sum(samples[name]) > 20:  # seconds; a contender this slow needs no more samples
+            if sum(samples[name]) > PATIENCE:
                 continue
             time.sleep(turn / 5)  # the previous contender's threads stop spinning
             end = time.perf_counter() + turn
@@ -23,6 +29,21 @@ def interleave(contenders: Contenders, rounds: int = 7, turn: float = 0.25) -> d
                 run()
                 samples[name].append(time.perf_counter() - start)
     return {name: 1000 * statistics.median(times) for name, times in samples.items()}
+
+
+def seconds(*command: object, **environment: str) -> float:
+    """How long Python takes with these arguments, from a new process. Its last lines are shown."""
+    start = time.perf_counter()
+    output = python(*command, **environment)
+    print(*output.splitlines()[-2:], sep="\n", file=sys.stderr)
+    return time.perf_counter() - start
+
+
+def python(*command: object, **environment: str) -> str:
+    """What Python prints with these arguments."""
+    return subprocess.check_output(
+        [sys.executable, *map(str, command)], env=os.environ | environment, text=True
+    )
 
 
 class Table:

@@ -1,7 +1,7 @@
 """Every kernel, as a function of JAX arrays."""
 
 from jaxcnn.kernels.bridge import load
-from jaxcnn.kernels.convolve import conv, conv_input_grad
+from jaxcnn.kernels.conv_plan import conv, conv_input_grad
 from jaxcnn.kernels.epilogue import Epilogue
 from jaxcnn.kernels.kernel_grad import conv_kernel_grad
 from jaxcnn.kernels.normalise import MomentsGrad, activation_grad, moments, normalise_grad, pointwise

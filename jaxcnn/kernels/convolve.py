@@ -1,17 +1,10 @@
-"""Convolution, and its gradient by the input, which is a convolution too."""
+"""One task of a convolution, or of its gradient by the input. `conv_plan` lays the tasks out."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from jax import Array
-
-from jaxcnn.kernels import lookahead, winograd
+from jaxcnn.kernels import winograd
 from jaxcnn.kernels.boxes import (
     LastBox,
-    Reach,
     View,
     cells_before,
     expect_box,
@@ -20,18 +13,13 @@ from jaxcnn.kernels.boxes import (
     positions_in,
     start,
 )
-from jaxcnn.kernels.bridge import ABSENT, kernel, launch
-from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, finish, unpack
-from jaxcnn.kernels.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, Weights, multiply, pack, packed, table
-from jaxcnn.kernels.host import LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
+from jaxcnn.kernels.bridge import kernel
+from jaxcnn.kernels.epilogue import Steps, finish
+from jaxcnn.kernels.gemm import PANEL, Weights, multiply, pack, packed
+from jaxcnn.kernels.host import LANES
 from jaxcnn.kernels.lookahead import expect, start_lookahead
 from jaxcnn.kernels.memory import Floats, Ints, Words, routine
-from jaxcnn.kernels.reduce import join_moments, sum_rows
-from jaxcnn.kernels.taps import backward_taps, forward_taps, reaches, simplified, tap_cells
-from jaxcnn.kernels.tiling import Work
-from jaxcnn.kernels.widen import best_run, block_diagonal, groups_to_merge, widen
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, kernel_to_points, points_to_tile
-from jaxcnn.window import Shape, Window
 
 
 class Plan(NamedTuple):
@@ -208,126 +196,3 @@ def convolve(
                         )  # fmt: skip
                         seen += pixels
                     line_sums = line_sums + view.width.cells * pitch
-
-
-def conv(
-    x: Array,
-    weights: Array,
-    window: Window,
-    groups: int,
-    epilogue: Epilogue | None = None,
-    *,
-    before: bool = False,
-    measure: bool = False,
-) -> list[Array]:
-    """The convolution, with an epilogue after it or `before` it; and if asked, its mean and variance."""
-    steps, vectors, residual = unpack(epilogue)
-    both = (steps, Steps(measure=measure)) if before else (Steps(), steps._replace(measure=measure))
-    y, totals = _run([x, weights, vectors, residual], window, groups, False, *both)
-    return [y, *join_moments(totals)] if measure else [y]
-
-
-def conv_input_grad(
-    y: Array, weights: Array, window: Window, groups: int, before: tuple[Array, Epilogue] | None = None
-) -> list[Array]:
-    """The cotangent of a convolution's input, from that of its output.
-
-    If that input was the epilogue of an array, `before`, the results are those of `activation_grad`.
-    """
-    x, epilogue = before or (ABSENT, None)
-    steps, vectors, _ = unpack(epilogue)
-    after = steps._replace(undo=before is not None)
-    inner, totals = _run([y, weights, vectors, x], window, groups, True, Steps(), after)
-    return [inner, sum_rows(totals)] if before else [inner]
-
-
-def _slabs(tap_counts: np.ndarray, shifts: Sequence[Shape], inputs: int, use_winograd: bool) -> np.ndarray:
-    """The table of slabs for phases that have these numbers of taps."""
-    piece = even_piece(inputs, 64 if use_winograd else DEPTH_BLOCK, LANES)
-    slabs = []
-    for end, count, shift in zip(np.cumsum(tap_counts), tap_counts, shifts, strict=True):
-        most = 9 if use_winograd else even_piece(max(count, 1), DEPTH_BLOCK // inputs)
-        starts = itertools.product(range(end - count, end, most), range(0, inputs, piece))
-        parts = [(tap, min(most, end - tap), c, min(piece, inputs - c)) for tap, c in starts] or [
-            (0, 0, 0, 0)
-        ]
-        slabs += [(*part, i > 0, i == len(parts) - 1, *shift) for i, part in enumerate(parts)]
-    return np.array(slabs)
-
-
-def _run(
-    operands: list[Any], window: Window, groups: int, transposed: bool, before: Steps, after: Steps
-) -> Sequence[Array]:
-    x, weights, *others = operands
-    merged = groups_to_merge(groups, weights.shape[-2], weights.shape[-1] // groups, transposed)
-    weights, groups = block_diagonal(weights, groups, merged), groups // merged
-    taps, (narrow, wide) = math.prod(window.size), weights.shape[-2:]
-    if transposed:
-        axes, shape = backward_taps(window, len(x)), (len(x), *window.input, narrow * groups)
-        layout = Weights(
-            taps, wide // groups, 1, 1 if wide == groups == narrow * groups else wide, wide // groups
-        )
-    else:
-        axes, shape = forward_taps(window, len(x)), (len(x), *window.output, wide)
-        layout = Weights(taps, narrow, wide, 1, wide // groups)
-    axes, channels = simplified(axes), shape[-1]
-    inputs, depthwise = layout.inputs, 1 < groups == channels == x.shape[-1]
-    groups = 1 if depthwise else groups
-    outputs = channels // groups
-    use_winograd = not depthwise and winograd.pays(window, inputs, outputs, len(x))
-    run = best_run(axes[3], channels) if groups == 1 and not (depthwise or use_winograd) else 1
-    if run > 1:
-        width, weights = widen(axes[3], run, weights, transposed)
-        axes, layout = [*axes[:3], width], Weights(len(weights), inputs, run * channels, 1, 0)
-    source_reach, target_reach = reaches(axes, use_winograd)
-    if run > 1:
-        target_reach[3] = Reach(axes[3].target, run, range(run))
-    grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
-    depth = inputs * (layout.taps // 9 * POINTS if use_winograd else layout.taps)
-
-    halo = [max(max(r.offsets) - min(r.offsets) + 1 - r.stride, 0) / r.stride for r in source_reach]
-    cells = math.prod(min(reach.stride, len(reach.offsets)) for reach in source_reach)
-    totals = after.measure * MOMENTS + after.undo * SUMS
-    work = Work(grid, halo, cells, groups, inputs, outputs * run, depth, depthwise, use_winograd)
-    boxes, columns = work.tiling(sums_boxes=totals > 0)
-
-    source, target = boxes.view(source_reach, x.shape[-1]), boxes.view(target_reach, channels)
-    pitch = spread(columns if depthwise else round_up(inputs, LANES) if use_winograd else inputs)
-    cells_read = tap_cells(axes, source)
-    phase_of = np.ravel_multi_index(
-        np.meshgrid(*(axis.phases for axis in axes), indexing="ij"), [axis.period for axis in axes]
-    ).ravel()
-    order = np.lexsort((cells_read, phase_of))
-    shifts = list(itertools.product(*(range(axis.period) for axis in axes[1:])))
-    slabs = _slabs(np.bincount(phase_of, minlength=len(shifts)), shifts, inputs, use_winograd)
-    depths = np.arange(inputs) + cells_read[order, None] * pitch
-
-    scratch = Scratch(lookahead.SIZE)
-    tiles, panel_pitch, slab_inputs = math.prod(boxes.shape), min(PANEL, columns), slabs[:, INPUTS].max()
-    panel_size = (slabs[:, TAPS] * slabs[:, INPUTS]).max() * panel_pitch
-    plain = scratch.take(use_winograd * ceil_div(columns, PANEL) * panel_size)
-    panel_size = POINTS * spread(slab_inputs * panel_pitch) if use_winograd else panel_size
-    slab_size = ceil_div(columns, PANEL) * panel_size
-    slab_step = slab_size if boxes.total > 1 else 0
-    panels = scratch.take(slab_size + (len(slabs) - 1) * slab_step)
-    copy = scratch.take(math.prod(source.cells) * pitch + LANES)
-    sums = scratch.take((math.prod(target.cells) // run + SPARE_ROWS) * columns)
-    patches, products = (winograd.place(scratch, tiles * use_winograd, n) for n in (slab_inputs, columns))
-    after = after._replace(channels=channels, bypass=is_far(shape, outputs))
-    blocks = ceil_div(outputs, columns)
-    plan = Plan(
-        source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, run, len(slabs),
-        depthwise, use_winograd, before, after, totals * channels,
-        panels, slab_step, panel_size, plain, copy, pitch, sums, patches, products,
-    )  # fmt: skip
-    tables = (
-        boxes.corners(source) * pitch,
-        np.arange(tiles * use_winograd) * patches.tile_step,
-        depths,
-        order * (weights.size // layout.taps),
-        slabs,
-    )
-    shapes, tasks = [shape, (boxes.total, totals, channels)], boxes.total * groups * blocks
-    return launch(
-        convolve, plan, [*map(table, tables), x, weights, *others], shapes, tasks=tasks, scratch=scratch.size
-    )

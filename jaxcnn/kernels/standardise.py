@@ -85,7 +85,7 @@ def undo_standardising(
 
 def layer_norm(x: Array, scale: Array, bias: Array, eps: float) -> Array:
     """Each row standardised, then scaled and shifted."""
-    rows, operands = Rows.of(x), [x, np.full(1, eps, np.float32), scale, bias]
+    rows, operands = Rows.of(x), (x, np.full(1, eps, np.float32), scale, bias)
     return launch(standardise, rows, operands, [x.shape], tasks=rows.tasks, scratch=rows.channels + LANES)[0]
 
 
@@ -93,7 +93,7 @@ def layer_norm_grad(x: Array, scale: Array, cotangent: Array, eps: float) -> lis
     """The cotangents of `x`, the scale and the bias."""
     rows, pitch = Rows.of(x), round_up(x.shape[-1], LANES)
     operands, shapes = (
-        [x, np.full(1, eps, np.float32), scale, cotangent],
+        (x, np.full(1, eps, np.float32), scale, cotangent),
         [x.shape, (rows.tasks, SUMS, pitch)],
     )
     d_x, parts = launch(undo_standardising, rows, operands, shapes, tasks=rows.tasks, scratch=pitch)

@@ -1,11 +1,12 @@
 """How a convolution is cut into tasks: by an estimate from its shapes, never by timing, so results repeat."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxcnn.kernels.boxes import Boxes
+from jaxcnn.kernels.boxes import Boxes, Reach
 from jaxcnn.kernels.gemm import PANEL
 from jaxcnn.kernels.host import CACHE, CORES, LANES, ceil_div, even_piece, round_up
 from jaxcnn.kernels.winograd import POINTS, TRANSFORM
@@ -20,14 +21,18 @@ class Work(NamedTuple):
     """A matrix product for each group: the positions of a grid, by a depth, by the outputs."""
 
     grid: Shape
-    halo: Sequence[float]  # how far a window reaches past its stride along each axis, in strides
-    cells: int  # of the input, per position
+    reaches: Sequence[Reach]  # into the input
     groups: int
     inputs: int
     outputs: int
     depth: int
     depthwise: bool
     use_winograd: bool
+
+    @property
+    def cells(self) -> int:
+        """Of the input, per position."""
+        return math.prod(min(reach.stride, len(reach.offsets)) for reach in self.reaches)
 
     def tiling(self, sums_boxes: bool) -> tuple[Boxes, int]:
         """The boxes, and the columns of a block.
@@ -47,18 +52,19 @@ class Work(NamedTuple):
         most = min(most, math.prod(self.grid))
         cuts = [Boxes.of(self.grid, ceil_div(most, parts)) for parts in (1, 2, 4, 8, 16)]
         if sums_boxes:
-            cuts = [min(itertools.product(cuts, widths), key=lambda pair: self._cost(*pair, cores=4))[0]]
-        return min(itertools.product(cuts, widths), key=lambda pair: self._cost(*pair, CORES))
+            cuts = [min(itertools.product(cuts, widths), key=functools.partial(self._cost, 4))[0]]
+        return min(itertools.product(cuts, widths), key=functools.partial(self._cost, CORES))
 
-    def _cost(self, boxes: Boxes, columns: int, cores: int) -> float:
+    def _cost(self, cores: int, choice: tuple[Boxes, int]) -> float:
         """The work of the busiest core."""
+        boxes, columns = choice
         positions, vectors = math.prod(boxes.shape), columns // LANES
         idle = {0: 0.0, 1: 0.5}.get(columns % PANEL // LANES, 0.15)  # a narrow tile waits for its loads
         product = (positions + 2) * self.depth * (vectors + idle)
-        read = math.prod(n + halo for n, halo in zip(boxes.shape, self.halo, strict=True)) * self.cells
+        read = math.prod(boxes.view(self.reaches, self.inputs).cells)
         inputs = (columns if self.depthwise else self.inputs) / LANES
         task = TASK + product + MOVE * read * inputs + self.use_winograd * TRANSFORM * positions * inputs
-        task += MOVE * positions * self.cells * (vectors + 4)  # short runs of a row are slow to write
+        task += MOVE * positions * self.cells * (vectors + 12)  # short runs of a row are slow to write
         weights = MOVE * self.depth * vectors
         if boxes.total > 1 and self.depth * columns > 2 * CACHE:  # they do not stay in the cache
             task, weights = task + weights / 2, 2 * weights

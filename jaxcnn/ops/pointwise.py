@@ -135,8 +135,9 @@ class Pointwise(OpWithGradient):
         return kernels.max_pool(x, self.pool, epilogue)
 
     def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
-        found = kernels.activation_grad(notes[0] if notes else args[0], cotangent, self.epilogue(*args[1:]))
-        return self.gradient_before_activation(args, notes, *found, spends_x=True)
+        x = notes[0] if notes else args[0]
+        inner, sums = kernels.activation_grad(x, cotangent, self.epilogue(*args[1:]))
+        return self.gradient_before_activation(args, notes, inner, sums, spends_x=True)
 
     def gradient_before_activation(
         self, args: Arrays, notes: Arrays, inner: Array, sums: Array, spends_x: bool

@@ -11,9 +11,14 @@ from jaxcnn.kernels import host
 
 PROGRAM = """
 import hashlib, jax, numpy as np
-from jaxcnn import ops
+from jaxcnn import nn, ops
 x, w = (np.random.default_rng(0).standard_normal(s, np.float32) for s in [(8, 24, 24, 32), (3, 3, 32, 32)])
-gradient = jax.jit(lambda x, w: jax.vjp(ops.conv, x, w)[1](x))
+model, ones = nn.Sequential(nn.Conv(32, 3), nn.BatchNorm(), nn.ReLU(), nn.Conv(32, 3)), np.ones(32, "f")
+def apply(x, w):
+    conv, norm = {"kernel": w, "bias": ones}, dict.fromkeys(["scale", "bias", "mean", "variance"], ones)
+    params = {"conv0": conv, "batch_norm0": norm, "conv1": conv}
+    return ops.conv(model.apply(params, params, x, train=True)[0], w)
+gradient = jax.jit(lambda x, w: jax.vjp(apply, x, w)[1](x))
 print("jaxcnn_" in gradient.lower(x, w).as_text())
 print(hashlib.sha256(b"".join(np.asarray(g).tobytes() for g in gradient(x, w))).hexdigest())
 """

@@ -98,6 +98,8 @@ def test_every_activation(activation):
 @pytest.mark.parametrize(
     "layers",
     [
+        [CONV, NORM, nn.ReLU(), CONV, NORM, nn.GELU(), nn.Conv(3, 3, groups=3), nn.ReLU6(), CONV, POOL],
+        [NORM, nn.Conv(20, 3, stride=2), nn.BatchNorm(frozen=True), nn.Conv(4, 1), nn.Conv(4, 2, groups=2)],
         [CONV, NORM, NORM, nn.ReLU6(), nn.SiLU()],
         [CONV, nn.BatchNorm(frozen=True), nn.ReLU(), nn.MaxPool(3, stride=2, padding=1, ceil_mode=True)],
         [CONV, NORM, nn.MaxPool(2, dilation=2, padding=1)],
@@ -108,3 +110,21 @@ def test_every_activation(activation):
 )
 def test_repeated_and_unusual_steps(layers):
     check(nn.Sequential(*layers), train=True)
+
+
+def test_training_stores_no_activation_between_two_convolutions():
+    model = nn.Sequential(CONV, NORM, nn.ReLU(), nn.Conv(8, 3, stride=2))
+    params, state = model.init(jax.random.key(0), X)
+    _, pull_back = jax.vjp(lambda params: model.apply(params, state, X, train=True)[0], params)
+    stored = {id(array) for array in jax.tree.leaves(pull_back) if array.shape == X.shape}
+    assert len(stored) == 2  # the input, and the first convolution's output
+
+
+def test_bfloat16_is_rounded_at_the_ends_on_the_cpu_and_kept_for_accelerators():
+    model, x = nn.Sequential(CONV, NORM, nn.ReLU(), CONV), X.astype(jnp.bfloat16)
+    arrays = model.init(jax.random.key(0), X)
+    apply = jax.jit(lambda x: model.apply(*arrays, x, train=True)[0])
+    if jax.default_backend() == "cpu":
+        np.testing.assert_array_equal(apply(x), apply(x.astype(np.float32)).astype(jnp.bfloat16))
+    lines = apply.trace(x).lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    assert {line.rsplit("x", 1)[1] for line in lines if "stablehlo.convolution" in line} == {"bf16>"}

@@ -225,3 +225,15 @@ def test_frozen_batch_norm_uses_and_keeps_its_statistics():
 def test_a_bad_setting_is_refused_at_once(make, message):
     with pytest.raises(JaxcnnError, match=message):
         make()
+
+
+def test_dropout_draws_are_independent_across_cells_and_keys():
+    def dropped(seed):
+        return (
+            nn.Dropout(0.5).apply({}, {}, jnp.ones((64, 1024)), train=True, key=jax.random.key(seed))[0] - 1
+        )
+
+    masks = np.asarray(jax.vmap(dropped)(jnp.arange(8)))  # ±1
+    others = [np.roll(masks, 2**power, axis) for axis, n in enumerate((3, 6, 10)) for power in range(n)]
+    correlations = [(masks * other).mean((1, 2)) for other in [1, *others]]
+    assert np.abs(correlations).max() < 4.5 / masks[0].size ** 0.5

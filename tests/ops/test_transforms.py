@@ -23,6 +23,10 @@ MODEL = nn.Sequential(
     nn.MaxPool(2),
     nn.Residual(nn.DepthwiseConv(3)),
     nn.SiLU(),
+    nn.Conv(4, 1, use_bias=False),
+    nn.LayerScale(),
+    nn.SiLU(),
+    nn.Conv(4, 1, use_bias=False),
     nn.Flatten(),
     nn.Dense(3, use_bias=False),
 )
@@ -32,11 +36,15 @@ def model(lib, x, kernel, scale, shift, depthwise, bias, dense):
     if lib is reference:
         x = lib.max_pool(jax.nn.relu(lib.batch_norm(lib.conv(x, kernel), scale, shift)), 2)
         x = jax.nn.silu(x + lib.conv(x, depthwise, groups=4) + bias[None, None, None])
+        x = lib.conv(jax.nn.silu(lib.conv(x, kernel[:1, :1]) * scale[None, None, None]), kernel[2:, 2:])
         return x.reshape(len(x), len(dense)) @ dense
     params = {
         "conv0": {"kernel": kernel, "bias": np.ones(4)},
         "batch_norm0": {"scale": scale, "bias": shift},
         "residual0": {"body": {"kernel": depthwise, "bias": bias}},
+        "conv1": {"kernel": kernel[:1, :1]},
+        "layer_scale0": {"scale": scale},
+        "conv2": {"kernel": kernel[2:, 2:]},
         "dense0": {"kernel": dense},
     }
     state = {"batch_norm0": {"mean": jnp.zeros(4), "variance": jnp.ones(4)}}

@@ -1,0 +1,121 @@
+"""`python -m benchmarks.torch_recipes RECIPE FOLDER`: two of `configs/`, in channels-last PyTorch."""
+
+import gzip
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def train(model, optimizers, batches, steps, splits, config) -> None:
+    model.to(memory_format=torch.channels_last)
+    epochs, linear = config["train"]["epochs"], config["optimizer"].get("schedule") == "linear"
+    shape = {
+        "pct_start": config["optimizer"].get("warmup", 0.1),
+        "anneal_strategy": "linear" if linear else "cos",
+    }
+    schedules = [
+        torch.optim.lr_scheduler.OneCycleLR(
+            o, [group["lr"] for group in o.param_groups], epochs * steps, cycle_momentum=False, **shape
+        )
+        for o in optimizers
+    ]
+
+    @torch.inference_mode()
+    def accuracy(split):
+        model.eval()
+        hits = [
+            model(x.contiguous(memory_format=torch.channels_last)).argmax(1) == y for x, y in splits[split]
+        ]
+        return torch.cat(hits).float().mean()
+
+    for _ in range(epochs):
+        model.train()
+        for x, y in batches():
+            model.zero_grad()
+            logits = model(x.contiguous(memory_format=torch.channels_last))
+            nn.functional.cross_entropy(
+                logits, y, label_smoothing=config["train"]["label_smoothing"]
+            ).backward()
+            for stepped in *optimizers, *schedules:
+                stepped.step()
+        print(f"validation {accuracy('validation'):.2%}")
+    print(f"test {accuracy('test'):.2%}")
+
+
+def fashion_mnist(folder: Path, config) -> None:
+    def read(name, header):
+        return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes())[header:], np.uint8))
+
+    (x, y), (test_x, test_y) = (
+        (
+            (read(f"{split}-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28) / 255 - 0.286) / 0.353,
+            read(f"{split}-labels-idx1-ubyte.gz", 8).long(),
+        )
+        for split in ("train", "t10k")
+    )
+    count, size = round(len(x) * (1 - config["data"]["validation"])), config["train"]["batch_size"]
+    makers = {
+        "conv": lambda features, window, use_bias: nn.LazyConv2d(features, window, padding=1, bias=use_bias),
+        "batch_norm": nn.LazyBatchNorm2d,
+        "relu": lambda: nn.ReLU(inplace=True),
+        "max_pool": lambda window: nn.MaxPool2d(window),
+        "flatten": nn.Flatten,
+        "dropout": lambda rate: nn.Dropout(rate),
+        "dense": lambda: nn.LazyLinear(10),
+    }
+    model = nn.Sequential(*(makers[layer.pop("type")](**layer) for layer in config["model"]["layers"]))
+    model(x[:2])
+    model.to(memory_format=torch.channels_last)
+
+    # PyTorch's Muon takes matrices, so it gets a view of each hidden kernel.
+    hidden, matrices = [p for p in model.parameters() if p.ndim == 4][1:], []
+    for kernel in hidden:
+        matrices.append(matrix := nn.Parameter(kernel.detach().permute(0, 2, 3, 1).flatten(1)))
+        kernel.register_post_accumulate_grad_hook(
+            lambda k, matrix=matrix: setattr(matrix, "grad", k.grad.permute(0, 2, 3, 1).flatten(1))
+        )
+    rest = [p for p in model.parameters() if all(p is not kernel for kernel in hidden)]
+    rate, decay = config["optimizer"]["learning_rate"], config["optimizer"]["weight_decay"]
+    muon = torch.optim.Muon(matrices, rate, decay, 0.9, adjust_lr_fn="match_rms_adamw")
+
+    def batches():
+        for rows in torch.randperm(count)[: count // size * size].view(-1, size):
+            yield torch.where(torch.rand(size, 1, 1, 1) < 0.5, x[rows].flip(-1), x[rows]), y[rows]
+
+    pairs = {"validation": (x[count:], y[count:]), "test": (test_x, test_y)}
+    splits = {name: list(zip(a.split(size), b.split(size), strict=True)) for name, (a, b) in pairs.items()}
+    train(model, [muon, torch.optim.AdamW(rest, rate, fused=True)], batches, count // size, splits, config)
+
+
+def finetune(folder: Path, config) -> None:
+    import timm
+    from torchvision.datasets import ImageFolder
+
+    model = timm.create_model(f"hf-hub:{config['model']['pretrained']}", pretrained=True)
+    settings = timm.data.resolve_model_data_config(model)
+
+    def loader(split, **augment):
+        images = ImageFolder(folder / split, timm.data.create_transform(**settings, **augment))
+        return torch.utils.data.DataLoader(
+            images, config["train"]["batch_size"], bool(augment), drop_last=bool(augment)
+        )
+
+    batches = loader("train", is_training=True, scale=(1 - config["augment"]["crop"], 1), color_jitter=0)
+    model.reset_classifier(len(batches.dataset.classes))
+    rates, backbone = config["optimizer"], [p for name, p in model.named_parameters() if "fc." not in name]
+    groups = [{"params": backbone, "lr": rates["backbone_learning_rate"]}, {"params": model.fc.parameters()}]
+    optimizer = torch.optim.AdamW(
+        groups, rates["learning_rate"], weight_decay=rates["weight_decay"], fused=True
+    )
+    splits = {split: list(loader(split)) for split in ("validation", "test")}
+    train(model, [optimizer], lambda: batches, len(batches), splits, config)
+
+
+if __name__ == "__main__":
+    recipe, path = sys.argv[1:]
+    text = (Path(__file__).parent.parent / f"configs/{recipe}.toml").read_text("utf-8")
+    {"fashion_mnist": fashion_mnist, "finetune": finetune}[recipe](Path(path), tomllib.loads(text))
