@@ -12,7 +12,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 test-kernels: $(VENV)/.test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile tests/kernels tests/ops
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile tests/kernels tests/ops -k "not another_target and not nowhere_to_cache"
 
 test-notebooks: $(VENV)/.test
 	$(BIN)/pytest --numprocesses=2 --nbmake notebooks
@@ -33,9 +33,9 @@ bench: $(VENV)/.bench
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

@@ -42,7 +42,7 @@ def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> tuple[Ta
             picks[wide.offsets.index(q * axis.stride + offset), q * axis.period + phase] = tap
     weights = weights.reshape(-1, count, *weights.shape[-2:])
     weights = weights.swapaxes(2, 3) if transposed else weights
-    weights = jnp.take(weights, picks, axis=1, fill_value=0)
+    weights = jnp.pad(weights, [(0, 0), (0, 1), (0, 0), (0, 0)])[:, picks]
     return wide, weights.swapaxes(2, 3).reshape(math.prod(weights.shape[:2]), weights.shape[3], -1)
 
 

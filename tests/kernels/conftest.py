@@ -70,7 +70,8 @@ def between_guards():
     def context():
         with (
             mock.patch.object(jax.ffi, "ffi_call", run_between_guards),
-            mock.patch.object(jnp, "stack", np.stack),  # which JAX would compile for each shape
+            # JAX would compile these for each shape.
+            mock.patch.multiple(jnp, stack=np.stack, pad=np.pad, where=np.where, ones=np.ones),
         ):
             yield catalogue
 

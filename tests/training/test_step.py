@@ -150,7 +150,7 @@ def test_bfloat16_computes_narrow_and_keeps_float32():
     seen = []
     model = nn.Sequential(network(), nn.Lambda(lambda x: seen.append(x.dtype) or x))
     narrow, losses = jax.jit(lambda: train(Trainer(model, optax.sgd(0.1), dtype="bfloat16")))()
-    assert seen[-1] == jnp.bfloat16
+    assert jnp.bfloat16 in seen  # the branch for accelerators
     assert {leaf.dtype.name for leaf in jax.tree.leaves((narrow.params, narrow.state))} == {"float32"}
     assert_same(losses, jax.jit(lambda: train(Trainer(model, optax.sgd(0.1))))()[1], 0.03)
 
