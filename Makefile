@@ -3,19 +3,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# Tests spend their time compiling small programs, so XLA is told not to optimise their machine code.
+PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile
+
 .PHONY: demo test test-kernels test-notebooks test-slow test-peers lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/jaxcnn train
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST)
 
 test-kernels: $(VENV)/.test
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile tests/kernels tests/ops -k "not another_target and not nowhere_to_cache"
+	$(PYTEST) tests/kernels tests/ops -k "not another_target and not nowhere_to_cache"
 
 test-notebooks: $(VENV)/.test
-	$(BIN)/pytest --numprocesses=2 --nbmake notebooks
+	$(BIN)/pytest -n 2 --nbmake notebooks
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow

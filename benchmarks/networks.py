@@ -68,9 +68,7 @@ def training(names: Sequence[str], compile: bool) -> None:
     for name in names or NETWORKS:
         (x, y), steps = batch_for(name), {"lenet5": 200, "convnet": 64}.get(name, 8)
         ours = {"own loop": jaxcnn_step(name, x, y), "fit": fit_epoch(name, steps)}
-        times = interleave(
-            ours | torch_steps(name, x, y, compile) | {"Flax": flax_step(name, x, y)}, rounds=5
-        )
+        times = interleave(ours | torch_steps(name, x, y, compile) | {"Flax": flax_step(name, x, y)})
         table.add(name, times | {"fit": times["fit"] / steps})
     table.close()
 
@@ -81,7 +79,7 @@ def inference(names: Sequence[str], compile: bool) -> None:
     for name in names or LARGE:
         for size in (1, 16):
             with torch.no_grad(), torch._inductor.config.patch(freezing=True):
-                table.add(f"{name}, batch {size}", interleave(_forward_passes(name, size, compile)))
+                table.add(f"{name}, batch {size}", interleave(_forward_passes(name, size, compile), rounds=4))
     table.close()
 
 

@@ -59,7 +59,7 @@ def vmapped(names: Sequence[str]) -> None:
         solo = jaxcnn_step(name, x, y)
         for members in (4, 16, 64):
             shared, separate = (jaxcnn_step(name, x, y, members=members, shared=s) for s in (True, False))
-            times = interleave({"solo": solo, "shared batch": shared, "separate batches": separate}, rounds=5)
+            times = interleave({"solo": solo, "shared batch": shared, "separate batches": separate}, rounds=3)
             per_member = {key: value / members for key, value in times.items()}
             table.add(f"{name}, {members} members", per_member | {"solo": times["solo"]})
     table.close()

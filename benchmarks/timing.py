@@ -8,22 +8,21 @@ import time
 from collections.abc import Callable, Mapping
 
 Contenders = Mapping[str, Callable[[], object]]
-PATIENCE = 8  # seconds of samples, after which a slow contender gets no more turns
+PATIENCE = 4  # seconds of samples, after which a slow contender gets no more turns
 
 
-def interleave(contenders: Contenders, rounds: int = 7, turn: float = 0.25) -> dict[str, float]:
-    """Each contender's median milliseconds per call, after one to warm up.
+def interleave(contenders: Contenders, rounds: int = 5, turn: float = 0.3) -> dict[str, float]:
+    """Each contender's median milliseconds per call. They take turns, so that noise hits all alike.
 
-    They take turns, so that noise hits all alike.
+    The first call of a turn is not counted: it compiles, or finds its memory cold after the others' turns.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for run in contenders.values():
-        run()
     for _ in range(rounds):
         for name, run in contenders.items():
             if sum(samples[name]) > PATIENCE:
                 continue
-            time.sleep(turn / 5)  # the previous contender's threads stop spinning
+            time.sleep(turn / 6)  # the previous contender's threads stop spinning
+            run()
             end = time.perf_counter() + turn
             while (start := time.perf_counter()) < end:
                 run()

@@ -9,7 +9,7 @@ import optax
 import pytest
 from scipy import special
 
-from jaxcnn import JaxcnnError, nn
+from jaxcnn import JaxcnnError, backend, nn
 from jaxcnn.training import Trainer, cross_entropy, make_optimizer, squared_error
 
 RANDOM = np.random.default_rng(0)
@@ -149,8 +149,9 @@ def test_weights_and_statistics_are_averaged_alike():
 def test_bfloat16_computes_narrow_and_keeps_float32():
     seen = []
     model = nn.Sequential(network(), nn.Lambda(lambda x: seen.append(x.dtype) or x))
-    narrow, losses = jax.jit(lambda: train(Trainer(model, optax.sgd(0.1), dtype="bfloat16")))()
-    assert jnp.bfloat16 in seen  # the branch for accelerators
+    with backend("xla"):  # as on an accelerator; the CPU kernels compute in float32
+        narrow, losses = jax.jit(lambda: train(Trainer(model, optax.sgd(0.1), dtype="bfloat16")))()
+    assert seen[-1] == jnp.bfloat16
     assert {leaf.dtype.name for leaf in jax.tree.leaves((narrow.params, narrow.state))} == {"float32"}
     assert_same(losses, jax.jit(lambda: train(Trainer(model, optax.sgd(0.1))))()[1], 0.03)
 
