@@ -36,7 +36,7 @@ def conv(
     """The convolution, with an epilogue after it or `before` it; and if asked, its mean and variance."""
     steps, vectors, residual = unpack(epilogue)
     both = (steps, Steps(measure=measure)) if before else (Steps(), steps._replace(measure=measure))
-    y, totals = _run([x, weights, vectors, residual], window, groups, False, *both)
+    y, totals, _ = _run([x, weights, vectors, residual], window, groups, False, *both)
     return [y, *join_moments(totals)] if measure else [y]
 
 
@@ -46,12 +46,13 @@ def conv_input_grad(
     """The cotangent of a convolution's input, from that of its output.
 
     If that input was the epilogue of an array, `before`, the results are those of `activation_grad`.
+    The last result is a zero, by which other work can be made to wait for this.
     """
     x, epilogue = before or (ABSENT, None)
     steps, vectors, _ = unpack(epilogue)
     after = steps._replace(undo=before is not None)
-    inner, totals = _run([y, weights, vectors, x], window, groups, True, Steps(), after)
-    return [inner, sum_rows(totals)] if before else [inner]
+    inner, totals, zero = _run([y, weights, vectors, x], window, groups, True, Steps(), after)
+    return [inner, sum_rows(totals), zero] if before else [inner, zero]
 
 
 def _geometry(
@@ -143,5 +144,8 @@ def _run(
         order * (weights.size // layout.taps),
         slabs,
     )
-    operands, shapes = [*map(table, tables), x, weights, *others], [shape, (boxes.total, totals, channels)]
+    operands, shapes = (
+        [*map(table, tables), x, weights, *others],
+        [shape, (boxes.total, totals, channels), ()],
+    )
     return launch(convolve, plan, operands, shapes, tasks=boxes.total * groups * blocks, scratch=scratch.size)

@@ -138,6 +138,7 @@ def convolve(
     other: Floats,
     y: Floats,
     totals: Floats,
+    zero: Floats,
 ) -> None:
     """One box of positions by one block of output channels. `other` is a residual, or the input to undo."""
     block, box = task // plan.boxes, task % plan.boxes
@@ -146,6 +147,8 @@ def convolve(
     first_input, count = (column, columns) if plan.depthwise else (group * inputs, inputs)
     view, first = plan.target, group * plan.outputs + column
     weights = weights + (group * plan.weights.group_step + column * plan.weights.output_step)
+    if task == 0:
+        zero[0] = 0
     fresh, memo[0] = memo[0] != block, block
 
     copy, sums, positions = scratch + plan.copy, scratch + plan.sums, positions_in(box, plan.sizes)

@@ -4,6 +4,7 @@ It is the product of `convolve` with the two tables swapped: taps are the rows, 
 positions. How that sum is split depends on shapes alone, so the bits do not depend on the number of cores.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import sum_rows
 from jaxcnn.kernels.taps import forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.vector import load, store
-from jaxcnn.kernels.widen import diagonal_blocks, groups_to_merge
+from jaxcnn.kernels.widen import best_run, diagonal_blocks, groups_to_merge
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, points_to_kernel, tile_to_points
 from jaxcnn.window import Window
 
@@ -177,7 +178,26 @@ def conv_kernel_grad(
 ) -> Array:
     """The cotangent of a convolution's kernel, from its output's and from its input before any epilogue."""
     merged = groups_to_merge(groups, x.shape[-1] // groups, y.shape[-1] // groups)
-    return diagonal_blocks(_run(x, y, window, groups // merged, before), groups, merged)
+    channels, (*_, stride), (*_, size) = y.shape[-1], window.stride, window.size
+    run = best_run(forward_taps(window, len(x))[3], channels, whole=True)
+    if (
+        run == 1
+        or groups > 1
+        or window.dilation[-1] > 1
+        or winograd.pays(window, x.shape[-1], channels, len(x))
+    ):
+        return diagonal_blocks(_run(x, y, window, groups // merged, before), groups, merged)
+    # As in `widen`: a wider kernel's gradient holds a shifted share for each pixel of a run.
+    wider = dataclasses.replace(
+        window,
+        size=(*window.size[:-1], size + (run - 1) * stride),
+        stride=(*window.stride[:-1], run * stride),
+    )
+    copies = _run(x, y.reshape(*y.shape[:-2], -1, run * channels), wider, 1, before)
+    shifted = [
+        copies[..., q * stride : q * stride + size, :, q * channels : (q + 1) * channels] for q in range(run)
+    ]
+    return sum(shifted[1:], shifted[0])
 
 
 def _run(x: Array, y: Array, window: Window, groups: int, before: Epilogue | None) -> Array:

@@ -60,7 +60,7 @@ class Work(NamedTuple):
         boxes, columns = choice
         positions, vectors = math.prod(boxes.shape), columns // LANES
         idle = {0: 0.0, 1: 0.5}.get(columns % PANEL // LANES, 0.15)  # a narrow tile waits for its loads
-        product = (positions + 2) * self.depth * (vectors + idle)
+        product = (positions + 8) * self.depth * (vectors + idle)  # the first tile waits for the weights
         read = math.prod(boxes.view(self.reaches, self.inputs).cells)
         inputs = (columns if self.depthwise else self.inputs) / LANES
         task = TASK + product + MOVE * read * inputs + self.use_winograd * TRANSFORM * positions * inputs

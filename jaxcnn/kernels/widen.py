@@ -20,8 +20,8 @@ def _widened(axis: Taps, positions: int) -> Taps:
     return Taps(axis.source, axis.target, axis.stride * positions, 1, [0] * len(offsets), offsets)
 
 
-def best_run(axis: Taps, channels: int) -> int:
-    """How many pixels should share a position."""
+def best_run(axis: Taps, channels: int, whole: bool = False) -> int:
+    """How many pixels should share a position; if `whole`, with none left over."""
 
     def cost(pixels: int) -> float:
         if pixels == 1:
@@ -30,7 +30,8 @@ def best_run(axis: Taps, channels: int) -> int:
         return ceil_div(axis.target, pixels) * len(_widened(axis, pixels // axis.period).offsets) * vectors
 
     most = 2 * LANES // channels if 2 * channels <= LANES else 1
-    return min([1, *range(axis.period, most + 1, axis.period)], key=cost)
+    runs = [run for run in range(axis.period, most + 1, axis.period) if not (whole and axis.target % run)]
+    return min([1, *runs], key=cost)
 
 
 def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> tuple[Taps, Array]:

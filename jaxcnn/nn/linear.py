@@ -11,7 +11,7 @@ from jaxcnn import ops
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
 from jaxcnn.nn.layer import BuiltIn, Tree, check_count, require
-from jaxcnn.ops.convolution import floating
+from jaxcnn.ops.convolution import floating, product
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.ops.pointwise import per_channel
 from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
@@ -164,7 +164,7 @@ class Dense(Weighted):
                 f"got shape {x.shape} but needs a last axis of size {kernel.shape[0]}. Use inputs of the "
                 "size that init saw, or nn.GlobalAvgPool in place of nn.Flatten to take any size."
             )
-        y = x @ kernel
+        y = product(x, kernel)
         if not self.use_bias:
             return y
         return y + lax.expand_dims(jnp.asarray(require(params, "bias")[0], y.dtype), range(y.ndim - 1))

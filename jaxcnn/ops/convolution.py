@@ -189,7 +189,7 @@ class Convolution(Op):
         operands = args[0], args[1], self.window, self.groups
         if self.solve_for == KERNEL:
             return [kernels.conv_kernel_grad(*operands)]
-        return (kernels.conv if self.solve_for == OUTPUT else kernels.conv_input_grad)(*operands)
+        return (kernels.conv if self.solve_for == OUTPUT else kernels.conv_input_grad)(*operands)[:1]
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         pairs = [(tangents[0], args[1]), (args[0], tangents[1])]
@@ -250,3 +250,18 @@ class Convolution(Op):
             a, b, dimension_numbers=lax.ConvDimensionNumbers(image, weights, image), **settings
         )
         return jnp.moveaxis(lax.optimization_barrier(result), 0, -2)
+
+
+class _Product(Convolution):
+    """A window of one cell, defined as a matrix product."""
+
+    def _convolve(self, a: Array, b: Array, canonical: bool) -> Array:
+        formulas = {OUTPUT: "nwi,wio->nwo", INPUT: "nwo,wio->nwi", KERNEL: "nwi,nwo->wio"}
+        return jnp.einsum(formulas[self.solve_for], a, b)
+
+
+def product(x: Array, matrix: Array) -> Array:
+    """`x @ matrix`. For a batch of vectors on the CPU, the convolution's kernels are faster than XLA's."""
+    if x.ndim != 2:
+        return x @ matrix
+    return _Product(Window.over((1,), 1, 1, 0, 1), groups=1)(x[:, None], matrix[None])[0][:, 0]

@@ -1,7 +1,7 @@
 """Fusion: collect the steps from a convolution to a pool, and run them in few passes over memory."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -192,12 +192,16 @@ class PointwiseAndConvolution(OpWithGradient):
         window, groups = self.conv.window, self.conv.groups
         return kernels.conv(x, kernel, window, groups, epilogue, before=True, measure=self.measure)
 
-    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+    def gradient_kernel(
+        self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
+    ) -> Sparse:
         x, kernel, *vectors = args
         epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
         window, groups = self.conv.window, self.conv.groups
         d_kernel = kernels.conv_kernel_grad(x, cotangent, window, groups, epilogue)
-        found = kernels.conv_input_grad(cotangent, kernel, window, groups, epilogue and (x, epilogue))
+        *found, zero = kernels.conv_input_grad(cotangent, kernel, window, groups, epilogue and (x, epilogue))
+        if moving[0]:  # unless an update in place must follow this last use of the kernel, XLA copies it
+            d_kernel += zero
         if self.pointwise:
             found = self.pointwise.gradient_before_activation(
                 [x, *vectors], [], found[0], found[1], spends_x=False

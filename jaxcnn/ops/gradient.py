@@ -22,8 +22,10 @@ class OpWithGradient(Op):
     for `gradient_kernel` alone, `define` may fill with zeros.
     """
 
-    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
-        """The cotangent of every argument, on the CPU."""
+    def gradient_kernel(
+        self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
+    ) -> Sparse:
+        """The cotangent of every argument, on the CPU. Only those of the moving ones are used."""
         raise NotImplementedError
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
@@ -70,7 +72,9 @@ class Gradient(Op):
 
     def kernel(self, *args: Array) -> Arrays:
         count = len(self.moving)
-        return selected(self.moving, self.op.gradient_kernel(args[:count], args[count:-1], args[-1]))
+        return selected(
+            self.moving, self.op.gradient_kernel(args[:count], args[count:-1], args[-1], self.moving)
+        )
 
     def result_types(self, *types: Any) -> Sequence[Any]:
         return selected(self.moving, types[: len(self.moving)])

@@ -1,6 +1,7 @@
 """Norms that treat each example alone. They work in float32 or better and return their input's dtype."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -65,7 +66,9 @@ class LayerNorm(OpWithGradient):
     def kernel(self, *args: Array) -> Arrays:
         return [kernels.layer_norm(*args, self.eps)]
 
-    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+    def gradient_kernel(
+        self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
+    ) -> Sparse:
         return kernels.layer_norm_grad(args[0], args[1], cotangent, self.eps)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +134,9 @@ class Pointwise(OpWithGradient):
             return [kernels.pointwise(x, epilogue)]
         return kernels.max_pool(x, self.pool, epilogue)
 
-    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+    def gradient_kernel(
+        self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
+    ) -> Sparse:
         x = notes[0] if notes else args[0]
         inner, sums = kernels.activation_grad(x, cotangent, self.epilogue(*args[1:]))
         return self.gradient_before_activation(args, notes, inner, sums, spends_x=True)

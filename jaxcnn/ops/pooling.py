@@ -145,7 +145,9 @@ class MaxPool(OpWithGradient):
     def kernel(self, *args: Array) -> Arrays:
         return kernels.max_pool(args[0], self.window)
 
-    def gradient_kernel(self, args: Arrays, notes: Arrays, cotangent: Array) -> Sparse:
+    def gradient_kernel(
+        self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
+    ) -> Sparse:
         return [kernels.max_pool_grad(cotangent, notes[0], self.window)]
 
 

@@ -80,7 +80,9 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
     centre, gain, bias = normal(3, groups * outputs)
     with between_guards() as kernels:
         assert_close(*kernels.conv(x, w, window, groups), y)
-        assert_close(*kernels.conv_input_grad(dy, w, window, groups), unpad(dx, window))
+        plain, zero = kernels.conv_input_grad(dy, w, window, groups)
+        assert zero == 0
+        assert_close(plain, unpad(dx, window))
         assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
         fused = kernels.conv(x, w, window, groups, kernels.Epilogue(centre, gain, bias, dy, "identity"))
         assert_close(*fused, (y - centre) * gain + bias + dy)
@@ -97,8 +99,8 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
             kernels.conv_kernel_grad(x, dy, window, groups, before),
             kernels.conv_kernel_grad(activated, dy, window, groups),
         )
-        inner, sums = kernels.conv_input_grad(dy, w, window, groups, (x, before))
-        separate = kernels.activation_grad(x, *kernels.conv_input_grad(dy, w, window, groups), before)
+        inner, sums, _ = kernels.conv_input_grad(dy, w, window, groups, (x, before))
+        separate = kernels.activation_grad(x, plain, before)
         np.testing.assert_array_equal(inner, separate[0])
         assert_sums(sums, inner, x - before.mean)
 
