@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 # Tests spend their time compiling small programs, so XLA is told not to optimise their machine code.
-PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist=loadfile
+PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/pytest -n 2 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-kernels test-notebooks test-slow test-peers lint bench
 

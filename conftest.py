@@ -1,5 +1,8 @@
 """Every test runs on two CPU devices, with implicit rank promotion turned into an error."""
 
+import gc
+import os
+
 import jax
 from hypothesis import HealthCheck, settings
 
@@ -7,8 +10,13 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to TensorFloat-32
 
+# Both save time in tracing and lowering, which is most of what the tests do.
+gc.set_threshold(100_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 settings.register_profile(
     "quick", max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300, derandomize=False)
-settings.load_profile("quick")
+settings.register_profile("brief", settings.get_profile("quick"), max_examples=5)  # for a second platform
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

@@ -83,4 +83,4 @@ for count in 10_000, 100_000:
 @pytest.mark.parametrize("target", [name for name in ("avx2", "avx512") if name != host.TARGET])
 def test_another_target(target):
     tests = str(Path(__file__).with_name("test_guard_zones.py"))
-    assert " passed" in python("-m", "pytest", tests, JAXCNN_TARGET=target).stdout
+    assert " passed" in python("-m", "pytest", tests, JAXCNN_TARGET=target, HYPOTHESIS_PROFILE="brief").stdout

@@ -120,7 +120,7 @@ def test_a_frozen_backbone_costs_no_backward_pass_and_no_optimiser_state():
     def measure(freeze):
         trainer = Trainer(network(), optax.adam(0.1), freeze=freeze)
         state = jax.eval_shape(trainer.init, KEY, X[0])
-        products = str(jax.make_jaxpr(trainer.step)(state, (X[0], Y[0]))).count("dot_general")
+        products = str(jax.make_jaxpr(trainer.step)(state, (X[0], Y[0]))).count("op=_Product")
         return products, list(state.optimizer[0].mu)
 
     assert measure(()) == (5, ["body", "head"])
