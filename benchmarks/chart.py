@@ -17,7 +17,7 @@ for place, (label, (column, colour)) in enumerate(bars.items(), -1):
     drawn = axes.bar([i + 0.28 * place for i in range(len(rows))], speeds, 0.28, label=label, color=colour)
     axes.bar_label(drawn, fmt="%.1f", fontsize=7)
 axes.axhline(1, color="#d9541e", linewidth=1, label="PyTorch, best mode")
-axes.set_xticks(range(len(rows)), [row[0].replace("_", "\n") for row in rows])
+axes.set_xticks(range(len(rows)), [row[0].replace("_", "\n") for row in rows], fontsize=9)
 axes.set_ylabel("training speed, relative to PyTorch")
 axes.spines[["top", "right"]].set_visible(False)
 figure.legend(loc="outside upper center", ncols=4, frameon=False)
