@@ -8,7 +8,8 @@ import warnings
 import jax
 import torch
 
-from jaxcnn.kernels.host import CORES, TARGET
+from jaxcnn.cores import CORES
+from jaxcnn.kernels.host import TARGET
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, leave memory for PyTorch
 

@@ -15,7 +15,7 @@ from benchmarks import peers
 from benchmarks.steps import KEY, LARGE, NETWORKS, batch_for, fit_epoch, jaxcnn_step, own_loop
 from benchmarks.timing import Contenders, Table, interleave
 from jaxcnn import models
-from jaxcnn.kernels.host import CORES
+from jaxcnn.cores import CORES
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 

@@ -9,7 +9,7 @@ import jaxcnn
 
 PACKAGE = Path(jaxcnn.__file__).parent
 TOP_DOWN = ["__main__", "cli", "config", "analysis", "training", "models", "data", "nn", "ops", "reference"]
-TOP_DOWN += ["kernels", "window", "text", "errors"]
+TOP_DOWN += ["kernels", "window", "text", "checks", "cores", "errors"]
 
 
 def imports():

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 from jaxcnn import nn, ops
 from jaxcnn.analysis.taps import outputs_of
 from jaxcnn.errors import JaxcnnError, ShapeError
+from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.nn.layer import Tree
-from jaxcnn.ops.convolution import floating, precise
+from jaxcnn.ops.operands import floating, precise
 
 
 def saliency(model: nn.Layer, params: Tree, state: Tree, x: Array, target: ArrayLike | None = None) -> Array:
@@ -69,7 +70,7 @@ def grad_cam(
 
 def _without_softmax(model: nn.Layer) -> nn.Layer:
     # The gradient of a confident probability vanishes.
-    return model[:-1] if isinstance(model, nn.Sequential) and isinstance(model[-1], nn.Softmax) else model
+    return model[:-1] if gives_probabilities(model) else model
 
 
 def _score(logits: Array, target: ArrayLike | None) -> Array:

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxcnn.analysis.attribution import grad_cam
 from jaxcnn.analysis.taps import activations, unpack
+from jaxcnn.checks import check_count
 from jaxcnn.data import Augmentation, Dataset, Split
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 from jaxcnn.models import Trained
-from jaxcnn.nn.layer import check_count
 from jaxcnn.training import Evaluation, Run, reports
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_PANELS = 256
 _MOST_NAMED_CLASSES = 30
+_figure = functools.partial(reports.new_figure, dpi=90)
 
 
 def plot_images(
@@ -99,7 +100,7 @@ def plot_grad_cam(
 
 def plot_curves(run: Run | Sequence[reports.Row]) -> "Figure":
     """The losses and the validation accuracy by epoch, from a run or its history."""
-    return _shown(reports.curves(run.history if isinstance(run, Run) else run))
+    return reports.curves(run.history if isinstance(run, Run) else run)
 
 
 def plot_confusion(evaluation: Evaluation) -> "Figure":
@@ -162,17 +163,6 @@ def plot_augmented(data: Dataset, augment: Any, *, count: int = 8, draws: int = 
     draw = jax.jit(lambda key: augment(key, x, y)[0])
     rows = [x, *map(draw, jax.random.split(jax.random.key(seed), draws))]
     return plot_images([image for row in rows for image in np.asarray(row)], columns=count)
-
-
-def _figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure
-
-    return _shown(Figure(figsize=(width, height), dpi=90, layout="constrained"))
-
-
-def _shown(figure: Any) -> "Figure":
-    figure._repr_png_ = functools.partial(reports.png, figure)  # Jupyter's own hook comes only with pyplot
-    return figure
 
 
 def _unit_range(image: ArrayLike, signed: bool) -> np.ndarray:

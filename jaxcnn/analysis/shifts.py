@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxcnn import nn
+from jaxcnn.checks import check_count
 from jaxcnn.errors import ShapeError, unknown
-from jaxcnn.nn.layer import Tree, check_count
+from jaxcnn.nn.activations import gives_probabilities
+from jaxcnn.nn.layer import Tree
 from jaxcnn.window import spatial_shape
 
 _MODES = ("edge", "wrap", "reflect")
@@ -50,14 +52,13 @@ def shift_consistency(
     sizes = spatial_shape(x.shape)
     if not len(x) or max_shift >= max(sizes):
         raise ShapeError(f"got shape {x.shape} but needs an example or more, longer than {max_shift=}.")
-    has_softmax = isinstance(model, nn.Sequential) and isinstance(model[-1], nn.Softmax)
 
     @jax.jit
     def predict(params: Tree, state: Tree, x: Array) -> Array:
         y = model.apply(params, state, x)[0].astype(jnp.float32)
         if y.ndim != 2 or y.shape[-1] < 2:
             raise ShapeError(f"the model's output has shape {y.shape}, but this needs (batch, classes).")
-        return y if has_softmax else jax.nn.softmax(y)
+        return y if gives_probabilities(model) else jax.nn.softmax(y)
 
     agreements, changes = [], []
     for batch in np.split(np.asarray(x), range(batch_size, len(x), batch_size)):

@@ -15,9 +15,10 @@ from jaxcnn import nn
 from jaxcnn.analysis.fields import Field, Stride, receptive_fields
 from jaxcnn.analysis.programs import MARK, multiply_adds
 from jaxcnn.analysis.taps import Apply, tapped
+from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 from jaxcnn.models import Trained
-from jaxcnn.nn.layer import Example, Tree, check_count, type_of
+from jaxcnn.nn.layer import Example, Tree, type_of
 from jaxcnn.text import html_table, text_table
 from jaxcnn.window import Shape
 

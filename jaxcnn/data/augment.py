@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
+from jaxcnn.ops.operands import is_float
 
 Batch = tuple[Array, Array]
 Strength = float | Array
@@ -82,7 +83,7 @@ def random_resized_crop(
         return _like(moved, x)
 
     if _is_per_pixel(images, targets):
-        targets = move(targets, nearest=not _is_float(targets))
+        targets = move(targets, nearest=not is_float(targets))
     return move(images, nearest=False), targets
 
 
@@ -202,10 +203,6 @@ def _is_on(strength: Strength) -> bool:
     return isinstance(strength, Array) or strength != 0
 
 
-def _is_float(x: Array) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
-
-
 def _is_per_pixel(images: Array, targets: Array) -> bool:
     matches = targets.shape[: images.ndim - 1] == images.shape[:-1]
     if not matches and targets.ndim == images.ndim > 3:
@@ -219,7 +216,7 @@ def _spread(values: Array, x: Array) -> Array:
 
 
 def _like(values: Array, x: Array) -> Array:
-    if _is_float(values) and jnp.issubdtype(x.dtype, jnp.integer):
+    if is_float(values) and jnp.issubdtype(x.dtype, jnp.integer):
         values = jnp.clip(jnp.round(values), jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
     return values.astype(x.dtype)
 
@@ -267,7 +264,7 @@ def _blend(x: Array, share: Array) -> Array:
 
 
 def _soft(targets: Array, num_classes: int | None) -> Array:
-    if _is_float(targets):
+    if is_float(targets):
         return targets
     if num_classes is None:
         raise JaxcnnError("mixing integer labels needs the number of classes. Pass num_classes.")

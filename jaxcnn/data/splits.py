@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcnn.cores import CORES
 from jaxcnn.data.images import reading
 from jaxcnn.data.preprocessing import Preprocessing
 from jaxcnn.errors import JaxcnnError
@@ -134,8 +135,7 @@ def in_parallel(function: Callable[[Any], Any], items: Any, ahead: int = 64) -> 
     """`map` on Grain's threads, in order, `ahead` items in advance. Pillow decodes without the GIL."""
     import grain
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    options = grain.ReadOptions(num_threads=min(cores, 16, ahead), prefetch_buffer_size=ahead)
+    options = grain.ReadOptions(num_threads=min(CORES, 16, ahead), prefetch_buffer_size=ahead)
     results = grain.MapDataset.source(items).map(function).to_iter_dataset(options, allow_nones=True)
     with contextlib.closing(iter(results)) as iterator:
         yield from iterator

@@ -18,8 +18,9 @@ from jax.typing import ArrayLike
 from llvmlite import ir
 from numba.core import event
 
+from jaxcnn.cores import CORES
 from jaxcnn.kernels import ffi, workers
-from jaxcnn.kernels.host import CORES, TARGET
+from jaxcnn.kernels.host import TARGET
 from jaxcnn.kernels.memory import WORD, layout, signature
 from jaxcnn.window import Shape
 

@@ -31,7 +31,6 @@ TARGET = os.environ.get("JAXCNN_TARGET", "").lower() or _detect()
 if TARGET not in TARGETS:
     raise unknown("JAXCNN_TARGET", TARGET, TARGETS)
 LANES, TILE_ROWS = TARGETS[TARGET]
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 CACHE_LINE = 16  # floats
 CACHE = 2**16  # floats that a task may keep in use: half of a small L2 cache
 FAR = 2**22  # floats: half of an L3 cache

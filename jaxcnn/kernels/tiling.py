@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxcnn.cores import CORES
 from jaxcnn.kernels.boxes import Boxes, Reach
 from jaxcnn.kernels.gemm import PANEL
-from jaxcnn.kernels.host import CACHE, CORES, LANES, ceil_div, even_piece, round_up
+from jaxcnn.kernels.host import CACHE, LANES, ceil_div, even_piece, round_up
 from jaxcnn.kernels.winograd import POINTS, TRANSFORM
 from jaxcnn.window import Shape
 

@@ -97,12 +97,13 @@ def own_scratch(key: int, size: int) -> int:
     memory = get_specific(key)
     if not memory or at(memory, Words)[0] < size:
         free(memory)
-        size = (size + LINE + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE
-        memory = aligned_alloc(HUGE_PAGE, size)
+        unit = HUGE_PAGE if size >= HUGE_PAGE // 16 else LINE  # small calls should not cost each thread 2 MB
+        size = (size + LINE + unit - 1) // unit * unit
+        memory = aligned_alloc(unit, size)
         set_specific(key, memory)
         if not memory:
             return 0
-        if ASK_FOR_HUGE_PAGES:
+        if ASK_FOR_HUGE_PAGES and unit == HUGE_PAGE:
             madvise(memory, size, ASK_FOR_HUGE_PAGES)
         at(memory, Words)[0] = size - LINE
     return memory + LINE

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxcnn import nn
-from jaxcnn.nn.layer import is_off
+from jaxcnn.checks import is_off
 
 Layers = dict[str, nn.Layer]
 

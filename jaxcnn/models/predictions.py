@@ -11,10 +11,10 @@ from typing import TextIO
 
 import numpy as np
 
+from jaxcnn.checks import check_count
 from jaxcnn.data import list_images
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.trained import Trained
-from jaxcnn.nn.layer import check_count
 from jaxcnn.text import csv_cell, printable
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

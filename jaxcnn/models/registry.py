@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from jaxcnn import nn
+from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.alexnet import alexnet
 from jaxcnn.models.cnn_lstm import cnn_lstm
@@ -18,7 +19,6 @@ from jaxcnn.models.resnet import resnet
 from jaxcnn.models.spec import named
 from jaxcnn.models.unet import unet
 from jaxcnn.models.vgg import vgg
-from jaxcnn.nn.layer import check_count
 
 MODELS: dict[str, Callable[..., nn.Sequential]] = {
     "alexnet": alexnet,

@@ -16,12 +16,15 @@ import numpy as np
 from jax import Array
 
 from jaxcnn import nn
+from jaxcnn.checks import check_count
+from jaxcnn.cores import CORES
 from jaxcnn.data import Preprocessing
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import storage
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
-from jaxcnn.nn.layer import Tree, check_count
+from jaxcnn.nn.activations import gives_probabilities
+from jaxcnn.nn.layer import Tree
 from jaxcnn.nn.linear import Weighted
 
 _VALUES_PER_BATCH = 16 * 224 * 224 * 3
@@ -141,7 +144,7 @@ class Trained:
             raise JaxcnnError(
                 f"the model has {logits.shape[-1]} outputs but {len(self.classes)} classes. Name each output."
             )
-        if isinstance(self.model, nn.Sequential) and isinstance(self.model[-1], nn.Softmax):
+        if gives_probabilities(self.model):
             return logits, logits
         return logits, jax.nn.softmax(logits.astype(jnp.float32))
 
@@ -172,7 +175,7 @@ def _prepared(preprocessing: Preprocessing, inputs: Any, size: int) -> Iterator[
     listed = isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], list | int | float)
     if not listed and getattr(inputs, "ndim", 0) <= len(preprocessing.shape):
         listed, inputs = True, [inputs]  # perhaps one example, which must not be sliced
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:  # Pillow decodes without the GIL
+    with ThreadPoolExecutor(min(8, CORES)) as threads:  # Pillow decodes without the GIL
         for start in range(0, max(len(inputs), 1), size):
             chunk = inputs[start : start + size]
             parts = threads.map(preprocessing.prepare, chunk) if listed else [preprocessing.prepare(chunk)]

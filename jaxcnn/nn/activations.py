@@ -1,12 +1,14 @@
 """Activations."""
 
 import dataclasses
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcnn.nn.layer import BuiltIn, Tree
+from jaxcnn.nn.combinators import Sequential
+from jaxcnn.nn.layer import BuiltIn, Layer, Tree
 from jaxcnn.ops.fusion import Chain
 
 
@@ -110,3 +112,8 @@ class Softmax(BuiltIn):
 
     def compute(self, params: Tree, x: Array) -> Array:
         return jax.nn.softmax(x)
+
+
+def gives_probabilities(model: Layer) -> TypeGuard[Sequential]:
+    """Whether a model ends in a `Softmax`."""
+    return isinstance(model, Sequential) and isinstance(model[-1], Softmax)

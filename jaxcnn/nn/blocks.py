@@ -7,15 +7,16 @@ from typing import Any, Self
 import jax
 from jax import Array
 
+from jaxcnn.checks import check_count
 from jaxcnn.nn.activations import ReLU, Sigmoid
 from jaxcnn.nn.combinators import Combinator, Concat, Sequential
 from jaxcnn.nn.initialisers import Initialiser
-from jaxcnn.nn.layer import BuiltIn, Layer, Tree, check_count, require
+from jaxcnn.nn.layer import BuiltIn, Layer, Tree, require
 from jaxcnn.nn.linear import Conv, Dense, DepthwiseConv
 from jaxcnn.nn.normalisation import BatchNorm
 from jaxcnn.nn.pooling import GlobalAvgPool, MaxPool
-from jaxcnn.ops.convolution import check_channels
 from jaxcnn.ops.fusion import Chain
+from jaxcnn.ops.operands import check_channels
 from jaxcnn.window import Padding, PerAxis, per_axis
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcnn.checks import check_range, is_off
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.nn.layer import BuiltIn, Tree, check_range, is_off
+from jaxcnn.nn.layer import BuiltIn, Tree
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.window import Shape
 

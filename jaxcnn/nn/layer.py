@@ -1,14 +1,13 @@
 """What a layer is."""
 
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcnn.errors import JaxcnnError, ShapeError
+from jaxcnn.errors import ShapeError
 from jaxcnn.ops.fusion import Chain, without_rounding_on_cpu
 
 Tree = dict[str, Any]  # nested dicts of arrays
@@ -112,23 +111,6 @@ def map_layers(function: Callable[[str, Layer], Layer], model: Layer, path: str 
         for name, child in getattr(model, "children", {}).items()
     }
     return function(path, model.with_children(children) if children else model)
-
-
-def check_count(name: str, value: object) -> None:
-    """Refuse a setting that is not a positive whole number."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise JaxcnnError(f"{name}={value!r} must be a whole number, 1 or more.")
-
-
-def check_range(name: str, value: Any, low: float, high: float) -> None:
-    """Refuse a number outside its range. A traced one, as in a sweep, cannot be checked."""
-    if not isinstance(value, Array) and not (isinstance(value, Real) and low <= float(value) <= high):
-        raise JaxcnnError(f"{name}={value!r} must be a number from {low} to {high}.")
-
-
-def is_off(rate: Any) -> bool:
-    """Whether a setting is known to be zero or absent. A traced one could be anything."""
-    return not isinstance(rate, Array) and not rate
 
 
 def _tuples(value: Any) -> Any:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcnn import ops
+from jaxcnn.checks import check_count
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
-from jaxcnn.nn.layer import BuiltIn, Tree, check_count, require
-from jaxcnn.ops.convolution import floating, product
+from jaxcnn.nn.layer import BuiltIn, Tree, require
+from jaxcnn.ops.convolution import product
 from jaxcnn.ops.fusion import Chain
+from jaxcnn.ops.operands import floating
 from jaxcnn.ops.pointwise import per_channel
 from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn import ops
+from jaxcnn.checks import check_count, check_range
 from jaxcnn.errors import ShapeError
-from jaxcnn.nn.layer import BuiltIn, Tree, check_count, check_range, require
+from jaxcnn.nn.layer import BuiltIn, Tree, require
 from jaxcnn.ops.fusion import Chain
 
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn import ops
+from jaxcnn.checks import check_count
 from jaxcnn.nn.initialisers import initialise
-from jaxcnn.nn.layer import BuiltIn, Tree, check_count, require
-from jaxcnn.ops.convolution import floating
+from jaxcnn.nn.layer import BuiltIn, Tree, require
+from jaxcnn.ops.operands import floating
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
-from jaxcnn.ops.convolution import floating, precise
+from jaxcnn.ops.operands import floating, precise
 from jaxcnn.window import PerAxis, Shape, per_axis, spatial_shape
 
 

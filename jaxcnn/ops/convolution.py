@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 
 from jaxcnn import kernels
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
+from jaxcnn.ops.operands import check_channels, floating
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
-from jaxcnn.window import Padding, PerAxis, Shape, Window, per_axis, spatial_shape
+from jaxcnn.window import Padding, PerAxis, Window, per_axis, spatial_shape
 
 INPUT, KERNEL, OUTPUT = range(3)
 PAD_MODES = ("zeros", "reflect", "edge", "wrap")
@@ -127,18 +128,6 @@ def conv_transpose(
     return Convolution(window, groups, solve_for=INPUT)(x, kernel)[0]
 
 
-def floating(*arrays: ArrayLike) -> list[Array]:
-    """The arrays in their common floating-point type."""
-    dtype = jnp.result_type(*arrays)
-    dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
-    return [jnp.asarray(array, dtype) for array in arrays]
-
-
-def precise(x: Array) -> Array:
-    """The array in float32 or better, as sums need."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def _operands(x: ArrayLike, kernel: ArrayLike, groups: int) -> list[Array]:
     x, kernel = floating(x, kernel)
     spatial_shape(x.shape)
@@ -151,15 +140,6 @@ def _operands(x: ArrayLike, kernel: ArrayLike, groups: int) -> list[Array]:
     if kernel.shape[-1] % per_axis("groups", groups, 1)[0]:
         raise ShapeError(f"groups={groups} must divide the last axis of the kernel, {kernel.shape}.")
     return [x, kernel]
-
-
-def check_channels(shape: Shape, needed: int) -> None:
-    """Refuse a shape whose last axis is not of the needed size."""
-    if shape[-1] != needed:
-        hint = " It looks channels-first: use jnp.moveaxis(x, 1, -1)." if shape[1] == needed else ""
-        raise ShapeError(
-            f"got shape {shape}, with {shape[-1]} channels on the last axis, but needs {needed}.{hint}"
-        )
 
 
 @dataclasses.dataclass(frozen=True)

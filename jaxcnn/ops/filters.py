@@ -16,7 +16,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
-from jaxcnn.ops.convolution import conv, floating
+from jaxcnn.ops.convolution import conv
+from jaxcnn.ops.operands import floating
 from jaxcnn.window import PerAxis, Shape, per_axis, spatial_shape
 
 

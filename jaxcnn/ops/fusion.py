@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import Convolution, floating, prepare
+from jaxcnn.ops.convolution import Convolution, prepare
 from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.operands import floating
 from jaxcnn.ops.pointwise import Moments, Pointwise, moments, per_channel
 from jaxcnn.ops.pooling import max_pool
 from jaxcnn.ops.primitive import Arrays, Op, Sparse, chosen_backend

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxcnn import kernels
 from jaxcnn.errors import ShapeError
-from jaxcnn.ops.convolution import floating, precise
 from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.operands import floating, precise
 from jaxcnn.ops.pointwise import centred, per_channel
 from jaxcnn.ops.primitive import Arrays, Sparse
 from jaxcnn.window import per_axis

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxcnn import kernels
 from jaxcnn.errors import JaxcnnError, ShapeError
-from jaxcnn.ops.convolution import floating, precise
 from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.operands import floating, precise
 from jaxcnn.ops.pooling import window_max
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
 from jaxcnn.window import Shape, Window

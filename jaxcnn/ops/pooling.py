@@ -13,8 +13,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import INPUT, Convolution, floating, precise
+from jaxcnn.ops.convolution import INPUT, Convolution
 from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.operands import floating, is_float, precise
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
 from jaxcnn.window import Padding, PerAxis, Shape, Window, spatial_shape
 
@@ -38,7 +39,7 @@ def max_pool(
     """
     x = jnp.asarray(x)
     placed = pool_window(x.shape, window, stride, padding, dilation, ceil_mode)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
+    if not is_float(x):
         lowest = False if x.dtype == bool else jnp.iinfo(x.dtype).min
         return _reduce(x, lowest, lax.max, placed)
     return MaxPool(placed)(x)[0]

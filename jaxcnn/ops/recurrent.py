@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn.errors import ShapeError
-from jaxcnn.ops.convolution import check_channels, floating, precise
+from jaxcnn.ops.operands import check_channels, floating, precise
 
 Memory = tuple[Array, Array]
 

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn.errors import unknown
 from jaxcnn.ops import filters
-from jaxcnn.ops.convolution import floating, precise
+from jaxcnn.ops.operands import floating, precise
 from jaxcnn.window import PerAxis, per_axis, spatial_shape
 
 METHODS = ("nearest", "linear")

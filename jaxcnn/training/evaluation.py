@@ -13,16 +13,18 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxcnn import nn
+from jaxcnn.checks import check_count
 from jaxcnn.data import Dataset, Preprocessing, Split, labels, load_held_out
 from jaxcnn.data.dataset import Source, pick
+from jaxcnn.data.labels import Classes
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.nn.layer import check_count
+from jaxcnn.ops.operands import is_float, precise
 from jaxcnn.training import feeds
 from jaxcnn.training.devices import Devices, distribute, gather, make_mesh, replicate, split
 from jaxcnn.training.losses import Loss, cross_entropy, squared_error
-from jaxcnn.training.step import Weights, is_float, widened
-from jaxcnn.training.task import Batches, Classes, is_arrays, is_numbered
+from jaxcnn.training.step import Weights
+from jaxcnn.training.task import Batches, is_arrays, is_numbered
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,7 +112,7 @@ class Scorer:
 
     def score(self, weights: Weights, x: Array, y: Array) -> tuple[Array, ...]:
         """For each example, the loss and, with classes, the label, the prediction and a top-5 hit. Pure."""
-        outputs = widened(self.model.apply(*weights, self.preprocessing.normalise(x))[0])
+        outputs = jax.tree.map(precise, self.model.apply(*weights, self.preprocessing.normalise(x))[0])
 
         def one_loss(*example: Any) -> Array:  # so that a loss which takes its own mean leaves padding out
             return jnp.mean(self.loss(*jax.tree.map(lambda part: part[None], example)))

@@ -16,10 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxcnn import nn
+from jaxcnn.checks import check_count, check_range
 from jaxcnn.data import Augmentation
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.nn.layer import check_count, check_range
 from jaxcnn.training import identity, paths, reports
 from jaxcnn.training.devices import Devices, gather, make_mesh
 from jaxcnn.training.evaluation import Evaluation, Scorer, default_loss

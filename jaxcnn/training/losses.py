@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.errors import ShapeError
+from jaxcnn.ops.operands import is_float
 
 Loss = Callable[[Array, Array], Array]
 
@@ -21,7 +22,7 @@ def cross_entropy(logits: Array, targets: Array, smoothing: ArrayLike = 0.0) -> 
     >>> round(float(cross_entropy(jnp.zeros((1, 4)), jnp.array([2]))[0]), 4)  # log 4
     1.3863
     """
-    if not jnp.issubdtype(targets.dtype, jnp.floating):
+    if not is_float(targets):
         _check_shapes(logits, targets, logits.shape[:-1])
         # A label outside the classes would have no one in its row, and so a loss of zero.
         known = (targets >= 0) & (targets.astype(int) < logits.shape[-1])

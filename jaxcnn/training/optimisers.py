@@ -7,8 +7,9 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
+from jaxcnn.checks import check_count, check_range
 from jaxcnn.errors import unknown
-from jaxcnn.nn.layer import Tree, check_count, check_range
+from jaxcnn.nn.layer import Tree
 from jaxcnn.training import paths
 
 

@@ -1,5 +1,6 @@
 """Showing a run: the progress bar, a line per epoch, the curves and TensorBoard logs."""
 
+import functools
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -90,11 +91,13 @@ def curves(history: Sequence[Row]) -> "Figure":
     return figure
 
 
-def new_figure(width: float, height: float) -> "Figure":
-    """An empty figure of this size in inches."""
+def new_figure(width: float, height: float, dpi: int = 130) -> "Figure":
+    """An empty figure of this size in inches, which Jupyter shows."""
     from matplotlib.figure import Figure  # without pyplot, which would choose a backend for the process
 
-    return Figure(figsize=(width, height), dpi=130, layout="constrained")
+    figure: Any = Figure(figsize=(width, height), dpi=dpi, layout="constrained")
+    figure._repr_png_ = functools.partial(png, figure)  # Jupyter's own hook comes only with pyplot
+    return figure
 
 
 def style_by_epoch(panel: Any, metric: str) -> None:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcnn import nn
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.nn.layer import Example, Tree
+from jaxcnn.ops.operands import is_float, precise
 from jaxcnn.training import paths
 from jaxcnn.training.losses import Loss, cross_entropy
 
@@ -85,7 +86,7 @@ class Trainer:
         def objective(trainable: Tree) -> tuple[Array, Tree]:
             params = paths.overlaid(state.params, trainable)
             outputs, model_state = model.apply(params, state.state, x, train=True, key=model_key)
-            return jnp.mean(self.loss(widened(outputs), y)), model_state
+            return jnp.mean(self.loss(jax.tree.map(precise, outputs), y)), model_state
 
         trainable = paths.without(self.freeze, state.params)
         (loss, model_state), gradients = jax.value_and_grad(objective, has_aux=True)(trainable)
@@ -139,16 +140,6 @@ class Trainer:
             return (old + rate * (new - old)).astype(old.dtype) if is_float(old) else new
 
         return jax.tree.map(blend, state.average, weights)
-
-
-def is_float(x: Any) -> bool:
-    """Whether an array holds floating-point numbers, bfloat16 included."""
-    return jnp.issubdtype(x.dtype, jnp.floating)
-
-
-def widened(outputs: Any) -> Any:
-    """A model's outputs in float32 at least."""
-    return jax.tree.map(lambda y: y.astype(jnp.promote_types(y.dtype, jnp.float32)), outputs)
 
 
 def _copy(weights: Any) -> Weights:

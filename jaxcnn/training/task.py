@@ -10,11 +10,11 @@ import numpy as np
 from jaxcnn import nn
 from jaxcnn.data import Dataset, Preprocessing, Split, from_arrays
 from jaxcnn.data.inference import infer_from_arrays
+from jaxcnn.data.labels import Classes
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.training.step import is_float
+from jaxcnn.ops.operands import is_float
 
-Classes = tuple[str, ...] | None
 HostBatch = tuple[np.ndarray, np.ndarray]
 
 

@@ -10,14 +10,16 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcnn import nn
+from jaxcnn.checks import check_range, is_off
 from jaxcnn.data import Augmentation
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models import Trained
-from jaxcnn.nn.layer import check_range, is_off
+from jaxcnn.nn.activations import gives_probabilities
+from jaxcnn.ops.operands import is_float
 from jaxcnn.training import paths
 from jaxcnn.training.evaluation import default_loss
 from jaxcnn.training.losses import Loss, cross_entropy
-from jaxcnn.training.step import Batch, Trainer, Weights, is_float
+from jaxcnn.training.step import Batch, Trainer, Weights
 from jaxcnn.training.task import Task
 
 Augment = Callable[[Array, Array, Array], Batch]
@@ -95,7 +97,7 @@ def _training_loss(model: nn.Layer, task: Task, loss: Loss | None, smoothing: fl
             "label. Change the model's end; or pass float targets for regression, or your own loss."
         )
     loss = loss or default_loss(task.classes)
-    if loss is cross_entropy and isinstance(model, nn.Sequential) and isinstance(model[-1], nn.Softmax):
+    if loss is cross_entropy and gives_probabilities(model):
         raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Softmax.")
     if is_off(smoothing):
         return loss

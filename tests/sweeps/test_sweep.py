@@ -141,6 +141,7 @@ def test_the_table_the_csv_the_plots_and_the_ensemble(plain, tmp_path):
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
     assert float(rows[0]["val_accuracy"]) == pytest.approx(np.mean(accuracies))
     assert plain.curves().axes[0].lines[0].get_ydata()[-1] == pytest.approx(np.mean(accuracies))
+    assert plain.curves()._repr_png_().startswith(b"\x89PNG")
     assert plain.heatmap().axes[0].images[0].get_array()[0, 2] == pytest.approx(np.mean(accuracies))
     x = DATA.test.inputs
     np.testing.assert_allclose(

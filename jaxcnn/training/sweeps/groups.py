@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.nn.layer import check_count
 from jaxcnn.training.step import Trainer, TrainState, Weights
 from jaxcnn.training.sweeps.members import Member
 from jaxcnn.training.sweeps.space import Settings

@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcnn.checks import check_count
 from jaxcnn.data import ArraySplit
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.nn.layer import check_count
 from jaxcnn.training import checkpoints, identity, reports
 from jaxcnn.training.devices import Devices, make_mesh
 from jaxcnn.training.evaluation import evaluate

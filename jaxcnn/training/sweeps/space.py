@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcnn.checks import check_count, check_range
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.nn.layer import check_count, check_range
 
 MOST_MEMBERS = 10_000
 Settings = dict[str, Any]
