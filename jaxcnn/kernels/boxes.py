@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcnn.kernels.epilogue import Steps, apply_rows, copy_rows
+from jaxcnn.kernels.expand import Expansion, expand_rows
 from jaxcnn.kernels.host import LANES, ceil_div, even_piece
 from jaxcnn.kernels.lookahead import expect
 from jaxcnn.kernels.memory import Floats, Words, inline, routine
@@ -170,10 +171,12 @@ def gather(
     pitch: int,
     steps: Steps,
     vectors: Floats,
+    expansion: Expansion,
+    scratch: Floats,
 ) -> None:
-    """Copy the first `channels` of a box's cells, through the steps, to places `pitch` floats apart.
+    """Copy the first `channels` of a box's cells, through any expansion and steps, to rows `pitch` apart.
 
-    The padding is zero. It may write a vector past the copy's end.
+    The padding is zero. It may write a vector past the copy's end, and an expansion its spare rows.
     """
     width = view.width
     n0, d0 = start(view.batch, box), start(view.depth, box)
@@ -187,7 +190,10 @@ def gather(
                 low, high = (first, end) if line >= 0 else (0, 0)
                 source, target = array + (line + w0 * view.channels + low * step), copy + low * pitch
                 clear(copy, low * pitch)
-                if steps.affine:
+                if expansion.weights.inputs:
+                    expand_rows(expansion, scratch, source, step, target, pitch, high - low, channels)
+                    apply_rows(target, pitch, target, pitch, high - low, channels, steps, vectors, source)
+                elif steps.affine:
                     apply_rows(source, step, target, pitch, high - low, channels, steps, vectors, source)
                 else:
                     copy_rows(source, step, target, pitch, high - low, channels, False)

@@ -13,6 +13,7 @@ from jaxcnn.kernels.boxes import Reach
 from jaxcnn.kernels.bridge import ABSENT, launch
 from jaxcnn.kernels.convolve import INPUTS, TAPS, Plan, convolve
 from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, unpack
+from jaxcnn.kernels.expand import SHORTEST_LINE, Expansion
 from jaxcnn.kernels.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, Weights, table
 from jaxcnn.kernels.host import LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
 from jaxcnn.kernels.reduce import join_moments, sum_rows
@@ -28,15 +29,22 @@ def conv(
     weights: Array,
     window: Window,
     groups: int,
-    epilogue: Epilogue | None = None,
     *,
-    before: bool = False,
+    expansion: Array | None = None,
+    before: Epilogue | None = None,
+    after: Epilogue | None = None,
     measure: bool = False,
 ) -> list[Array]:
-    """The convolution, with an epilogue after it or `before` it; and if asked, its mean and variance."""
-    steps, vectors, residual = unpack(epilogue)
-    both = (steps, Steps(measure=measure)) if before else (Steps(), steps._replace(measure=measure))
-    y, totals, _ = _run([x, weights, vectors, residual], window, groups, False, *both)
+    """The convolution, with an epilogue on either side; and if asked, its moments.
+
+    Before all that, a depthwise one may have an `expansion`: the kernel of a 1×1 convolution.
+    """
+    if expansion is not None and x.shape[-2] < SHORTEST_LINE:
+        (x,) = conv(x, expansion, Window.over(window.input, 1, 1, 0, 1), 1, after=before)
+        expansion = before = None
+    (first, first_vectors, _), (last, vectors, residual) = unpack(before), unpack(after)
+    operands = [x, expansion, first_vectors, weights, vectors, residual]
+    y, totals, _ = _run(operands, window, groups, False, first, last._replace(measure=measure))
     return [y, *join_moments(totals)] if measure else [y]
 
 
@@ -51,7 +59,7 @@ def conv_input_grad(
     x, epilogue = before or (ABSENT, None)
     steps, vectors, _ = unpack(epilogue)
     after = steps._replace(undo=before is not None)
-    inner, totals, zero = _run([y, weights, vectors, x], window, groups, True, Steps(), after)
+    inner, totals, zero = _run([y, None, ABSENT, weights, vectors, x], window, groups, True, Steps(), after)
     return [inner, sum_rows(totals), zero] if before else [inner, zero]
 
 
@@ -90,12 +98,13 @@ def _slabs(
 def _run(
     operands: list[Any], window: Window, groups: int, transposed: bool, before: Steps, after: Steps
 ) -> Sequence[Array]:
-    x, weights, *others = operands
+    x, expansion, first_vectors, weights, *others = operands
+    expanded = 0 if expansion is None else x.shape[-1]
     merged = groups_to_merge(groups, weights.shape[-2], weights.shape[-1] // groups, transposed)
     weights, groups = block_diagonal(weights, groups, merged), groups // merged
     axes, layout, shape = _geometry(len(x), weights, window, groups, transposed)
     axes, inputs, channels = simplified(axes), layout.inputs, shape[-1]
-    depthwise = 1 < groups == channels == x.shape[-1]
+    depthwise = 1 < groups == channels and inputs == 1
     groups = 1 if depthwise else groups
     outputs, totals = channels // groups, after.measure * MOMENTS + after.undo * SUMS
     use_winograd = not depthwise and winograd.pays(window, inputs, outputs, len(x))
@@ -109,7 +118,7 @@ def _run(
 
     grid = tuple(ceil_div(reach.size, reach.stride) for reach in target_reach)
     depth = inputs * (layout.taps // 9 * POINTS if use_winograd else layout.taps)
-    work = Work(grid, source_reach, groups, inputs, outputs * run, depth, depthwise, use_winograd)
+    work = Work(grid, source_reach, groups, inputs, outputs * run, depth, depthwise, use_winograd, expanded)
     boxes, columns = work.tiling(sums_boxes=totals > 0)
     source, target = boxes.view(source_reach, x.shape[-1]), boxes.view(target_reach, channels)
     cells, blocks = tap_cells(axes, source), ceil_div(outputs, columns)
@@ -124,14 +133,15 @@ def _run(
     slab_step = slab_size if boxes.total > 1 else 0
     plan = Plan(
         source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, run, len(slabs),
-        depthwise, use_winograd, before,
+        depthwise, use_winograd, Expansion.of(expanded, channels, columns, source.width.cells, scratch),
+        before,
         after=after._replace(channels=channels, bypass=is_far(shape, outputs)),
         totals=totals * channels,
         panels=scratch.take(slab_size + (len(slabs) - 1) * slab_step),
         slab_step=slab_step,
         panel_size=panel_size,
         plain=scratch.take(use_winograd * ceil_div(columns, PANEL) * plain_size),
-        copy=scratch.take(math.prod(source.cells) * pitch + LANES),
+        copy=scratch.take((math.prod(source.cells) + SPARE_ROWS) * pitch + LANES),
         pitch=pitch,
         sums=scratch.take((math.prod(target.cells) // run + SPARE_ROWS) * columns),
         patches=winograd.place(scratch, tiles, slab_inputs),
@@ -144,8 +154,6 @@ def _run(
         order * (weights.size // layout.taps),
         slabs,
     )
-    operands, shapes = (
-        [*map(table, tables), x, weights, *others],
-        [shape, (boxes.total, totals, channels), ()],
-    )
+    operands = [*map(table, tables), x, expansion if expanded else ABSENT, first_vectors, weights, *others]
+    shapes = [shape, (boxes.total, totals, channels), ()]
     return launch(convolve, plan, operands, shapes, tasks=boxes.total * groups * blocks, scratch=scratch.size)

@@ -15,6 +15,7 @@ from jaxcnn.kernels.boxes import (
 )
 from jaxcnn.kernels.bridge import kernel
 from jaxcnn.kernels.epilogue import Steps, finish
+from jaxcnn.kernels.expand import Expansion, pack_expansion
 from jaxcnn.kernels.gemm import PANEL, Weights, multiply, pack, packed
 from jaxcnn.kernels.host import LANES
 from jaxcnn.kernels.lookahead import expect, start_lookahead
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
     slabs: int
     depthwise: bool
     use_winograd: bool
+    expansion: Expansion
     before: Steps
     after: Steps
     totals: int  # floats for each box
@@ -133,6 +135,8 @@ def convolve(
     taps: Ints,
     slabs: Ints,
     x: Floats,
+    expansion: Floats,
+    vectors_before: Floats,
     weights: Floats,
     vectors: Floats,
     other: Floats,
@@ -152,13 +156,27 @@ def convolve(
     fresh, memo[0] = memo[0] != block, block
 
     copy, sums, positions = scratch + plan.copy, scratch + plan.sums, positions_in(box, plan.sizes)
-    gather(x + first_input, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first_input)
-    lookahead = start_lookahead(scratch)
+    lookahead, expanded = start_lookahead(scratch), plan.expansion.weights.inputs
+    if expanded and fresh:
+        pack_expansion(plan.expansion, scratch, expansion + column, columns)
+    x = x if expanded else x + first_input
     if plan.after.residual or plan.after.undo:
         expect_box(lookahead, 1, other + first, view, box, columns)
     if not plan.after.bypass:
         expect_box(lookahead, 2, y + first, view, box, columns)
-    expect_box(lookahead, 3, x + first_input, plan.source, box + 1, count)
+    expect_box(lookahead, 3, x, plan.source, box + 1, expanded or count)
+    gather(
+        x,
+        plan.source,
+        box,
+        count,
+        copy,
+        plan.pitch,
+        plan.before,
+        vectors_before + first_input,
+        plan.expansion,
+        scratch,
+    )
 
     # The sums of a run lie side by side, so a row of them overlaps the spare lanes of the row before.
     pitch = plan.columns if plan.run == 1 else columns

@@ -4,7 +4,6 @@ It is the product of `convolve` with the two tables swapped: taps are the rows, 
 positions. How that sum is split depends on shapes alone, so the bits do not depend on the number of cores.
 """
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from jaxcnn.kernels import lookahead, winograd
 from jaxcnn.kernels.boxes import Boxes, LastBox, View, expect_box, gather, positions_in
 from jaxcnn.kernels.bridge import kernel, launch
 from jaxcnn.kernels.epilogue import Epilogue, Steps, unpack
+from jaxcnn.kernels.expand import Expansion
 from jaxcnn.kernels.gemm import PANEL, SPARE_ROWS, multiply, packed, table
 from jaxcnn.kernels.host import CACHE, LANES, Scratch, ceil_div, even_piece, spread
 from jaxcnn.kernels.lookahead import start_lookahead
@@ -22,7 +22,7 @@ from jaxcnn.kernels.memory import Floats, Ints, Words, routine
 from jaxcnn.kernels.reduce import sum_rows
 from jaxcnn.kernels.taps import forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.vector import load, store
-from jaxcnn.kernels.widen import best_run, diagonal_blocks, groups_to_merge
+from jaxcnn.kernels.widen import best_run, diagonal_blocks, groups_to_merge, join_shares, wider_window
 from jaxcnn.kernels.winograd import POINTS, SIDE, TILE, Points, points_to_kernel, tile_to_points
 from jaxcnn.window import Window
 
@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     use_winograd: bool
     before: Steps
     plain: Steps
+    expansion: Expansion
     # Scratch memory.
     panels: int
     panel_size: int
@@ -127,10 +128,30 @@ def correlate(
         positions, accumulate = positions_in(box, plan.sizes), box - first_box
         expect_box(lookahead, 0, x + first_input, plan.source, box + 1, count)
         expect_box(lookahead, 1, y + first_output, plan.target, box + 1, columns)
-        gather(x + first_input, plan.source, box, count, copy, plan.pitch, plan.before, vectors + first_input)
+        gather(
+            x + first_input,
+            plan.source,
+            box,
+            count,
+            copy,
+            plan.pitch,
+            plan.before,
+            vectors + first_input,
+            plan.expansion,
+            scratch,
+        )
         if plan.use_winograd:
             gather(
-                y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns, plan.plain, y
+                y + first_output,
+                plan.target,
+                box,
+                columns,
+                scratch + plan.tiles,
+                plan.columns,
+                plan.plain,
+                y,
+                plan.expansion,
+                scratch,
             )
             add_by_winograd(
                 plan,
@@ -148,7 +169,18 @@ def correlate(
         else:
             for j in range(0, columns, PANEL):
                 panel, width = panels + packed(j, plan.panel_size), min(PANEL, columns - j)
-                gather(y + (first_output + j), plan.target, box, width, panel, pitch, plan.plain, y)
+                gather(
+                    y + (first_output + j),
+                    plan.target,
+                    box,
+                    width,
+                    panel,
+                    pitch,
+                    plan.plain,
+                    y,
+                    plan.expansion,
+                    scratch,
+                )
             multiply(
                 copy, rows, inputs * plan.taps, corners, positions, panels, plan.panel_size, pitch,
                 sums, plan.columns, columns, accumulate, plan.depthwise, lookahead,
@@ -178,26 +210,12 @@ def conv_kernel_grad(
 ) -> Array:
     """The cotangent of a convolution's kernel, from its output's and from its input before any epilogue."""
     merged = groups_to_merge(groups, x.shape[-1] // groups, y.shape[-1] // groups)
-    channels, (*_, stride), (*_, size) = y.shape[-1], window.stride, window.size
-    run = best_run(forward_taps(window, len(x))[3], channels, whole=True)
-    if (
-        run == 1
-        or groups > 1
-        or window.dilation[-1] > 1
-        or winograd.pays(window, x.shape[-1], channels, len(x))
-    ):
+    is_plain = groups == 1 and not winograd.pays(window, x.shape[-1], y.shape[-1], len(x))
+    run = best_run(forward_taps(window, len(x))[3], y.shape[-1], whole=True) if is_plain else 1
+    if run == 1 or window.dilation[-1] > 1:
         return diagonal_blocks(_run(x, y, window, groups // merged, before), groups, merged)
-    # As in `widen`: a wider kernel's gradient holds a shifted share for each pixel of a run.
-    wider = dataclasses.replace(
-        window,
-        size=(*window.size[:-1], size + (run - 1) * stride),
-        stride=(*window.stride[:-1], run * stride),
-    )
-    copies = _run(x, y.reshape(*y.shape[:-2], -1, run * channels), wider, 1, before)
-    shifted = [
-        copies[..., q * stride : q * stride + size, :, q * channels : (q + 1) * channels] for q in range(run)
-    ]
-    return sum(shifted[1:], shifted[0])
+    runs = y.reshape(*y.shape[:-2], -1, run * y.shape[-1])
+    return join_shares(_run(x, runs, wider_window(window, run), 1, before), window, run)
 
 
 def _run(x: Array, y: Array, window: Window, groups: int, before: Epilogue | None) -> Array:
@@ -241,7 +259,7 @@ def _run(x: Array, y: Array, window: Window, groups: int, before: Epilogue | Non
     plane_step = cells_read[taps % len(cells_read)]
     plan = Plan(
         source, target, boxes.last(), boxes.total, parts, planes, taps, plane_step, inputs, outputs,
-        rows, columns, *blocks, depthwise, use_winograd, steps, Steps(),
+        rows, columns, *blocks, depthwise, use_winograd, steps, Steps(), Expansion(),
         panels, panel_size, copy, pitch, sums, patches, cotangents, point_sums,
     )  # fmt: skip
     tables = (

@@ -1,5 +1,6 @@
 """Moments, the epilogue and its gradient as passes of their own, where no convolution can take them on."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -50,8 +51,8 @@ def _run(source: Array, steps: Steps, operands: list[ArrayLike], totals: int) ->
     return list(launch(pass_over, plan, [source, *operands], shapes, tasks=rows.tasks, in_place=in_place))
 
 
-def moments(x: Array) -> tuple[Array, Array]:
-    """The mean and the variance of each channel."""
+def moments(x: Array) -> Sequence[Array]:
+    """The results of `join_moments`."""
     return join_moments(_run(x, Steps(measure=True, discard=True), [ABSENT] * 3, MOMENTS)[1])
 
 

@@ -1,5 +1,6 @@
 """Joining the totals that tasks leave, in an order that depends on shapes alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax import Array
@@ -50,7 +51,14 @@ def sum_rows(x: Array) -> Array:
 
 @kernel
 def combine(
-    task: int, memo: Ints, scratch: Floats, plan: Rows, parts: Floats, mean: Floats, variance: Floats
+    task: int,
+    memo: Ints,
+    scratch: Floats,
+    plan: Rows,
+    parts: Floats,
+    mean: Floats,
+    offset: Floats,
+    variance: Floats,
 ) -> None:
     pitch = plan.channels
     start_moments(parts, pitch, scratch, pitch)
@@ -68,13 +76,14 @@ def combine(
             )
     for c in range(0, pitch, LANES):
         totals, count = scratch + c, pitch - c
-        store(mean + c, load(totals, count) + load(totals + pitch, count), count)
+        origin, distance = load(totals, count), load(totals + pitch, count)
+        store(mean + c, origin + distance, count)
+        store(offset + c, origin - (origin + distance) + distance, count)
         store(variance + c, load(totals + 2 * pitch, count) / load(totals + 3 * pitch, count), count)
 
 
-def join_moments(parts: Array) -> tuple[Array, Array]:
-    """The mean and the variance of each channel, from each task's `MOMENTS`."""
+def join_moments(parts: Array) -> Sequence[Array]:
+    """Each channel's mean, what rounding took from that, and its variance, from each task's `MOMENTS`."""
     count, _, channels = parts.shape
     plan = Rows(count, channels, count)
-    mean, variance = launch(combine, plan, [parts], [(channels,)] * 2, tasks=1, scratch=MOMENTS * channels)
-    return mean, variance
+    return launch(combine, plan, [parts], [(channels,)] * 3, tasks=1, scratch=MOMENTS * channels)

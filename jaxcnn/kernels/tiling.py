@@ -29,6 +29,7 @@ class Work(NamedTuple):
     depth: int
     depthwise: bool
     use_winograd: bool
+    expanded: int  # the inputs of an `Expansion`
 
     @property
     def cells(self) -> int:
@@ -64,9 +65,12 @@ class Work(NamedTuple):
         product = (positions + 8) * self.depth * (vectors + idle)  # the first tile waits for the weights
         read = math.prod(boxes.view(self.reaches, self.inputs).cells)
         inputs = (columns if self.depthwise else self.inputs) / LANES
-        task = TASK + product + MOVE * read * inputs + self.use_winograd * TRANSFORM * positions * inputs
+        reading = MOVE * inputs
+        if self.expanded:
+            reading = MOVE * self.expanded / LANES + (self.expanded + 4) * (vectors + idle)
+        task = TASK + product + reading * read + self.use_winograd * TRANSFORM * positions * inputs
         task += MOVE * positions * self.cells * (vectors + 12)  # short runs of a row are slow to write
-        weights = MOVE * self.depth * vectors
+        weights = MOVE * (self.depth + self.expanded) * vectors
         if boxes.total > 1 and self.depth * columns > 2 * CACHE:  # they do not stay in the cache
             task, weights = task + weights / 2, 2 * weights
         blocks = self.groups * ceil_div(self.outputs, columns)

@@ -5,6 +5,7 @@ covers all of theirs. The wider kernel holds a shifted copy of the weights for e
 Narrow groups share a vector likewise, as one group whose kernel is block-diagonal.
 """
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import Array
 
 from jaxcnn.kernels.host import LANES, ceil_div
 from jaxcnn.kernels.taps import Taps
+from jaxcnn.window import Window
 
 
 def _widened(axis: Taps, positions: int) -> Taps:
@@ -45,6 +47,24 @@ def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> tuple[Ta
     weights = weights.swapaxes(2, 3) if transposed else weights
     weights = jnp.pad(weights, [(0, 0), (0, 1), (0, 0), (0, 0)])[:, picks]
     return wide, weights.swapaxes(2, 3).reshape(math.prod(weights.shape[:2]), weights.shape[3], -1)
+
+
+def wider_window(window: Window, pixels: int) -> Window:
+    """The window of a run of this many pixels, if there is no dilation along the width."""
+    (*sizes, size), (*strides, stride) = window.size, window.stride
+    return dataclasses.replace(
+        window, size=(*sizes, size + (pixels - 1) * stride), stride=(*strides, pixels * stride)
+    )
+
+
+def join_shares(gradient: Array, window: Window, pixels: int) -> Array:
+    """The kernel's gradient from the wider kernel's, which holds a shifted share for each pixel of a run."""
+    size, stride, channels = window.size[-1], window.stride[-1], gradient.shape[-1] // pixels
+    shares = [
+        gradient[..., q * stride : q * stride + size, :, q * channels : (q + 1) * channels]
+        for q in range(pixels)
+    ]
+    return sum(shares[1:], shares[0])
 
 
 def groups_to_merge(groups: int, inputs: int, outputs: int, transposed: bool = False) -> int:

@@ -133,7 +133,7 @@ class SqueezeExcite(BuiltIn):
         value = x.value()
         check_channels(value.shape, require(params, "reduce")[0]["kernel"].shape[0])
         weights, state = self._weigher(value.shape[-1]).apply(params, state, value, train=train, key=key)
-        return Chain(jax.vmap(lambda x, scale: Chain(x).scale(scale).value())(value, weights)), state
+        return Chain(value).scale(weights), state
 
     def _weigher(self, channels: int) -> Sequential:
         hidden = max(channels // 4, 1) if self.hidden is None else self.hidden

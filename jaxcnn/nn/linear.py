@@ -5,18 +5,18 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcnn import ops
 from jaxcnn.checks import check_count
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
 from jaxcnn.nn.layer import BuiltIn, Tree, require
-from jaxcnn.ops.convolution import product
+from jaxcnn.ops.convolution import Convolution, flipped, with_padding
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.ops.operands import floating
 from jaxcnn.ops.pointwise import per_channel
-from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
+from jaxcnn.window import Padding, PerAxis, Shape, Window, per_axis, spatial_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +86,12 @@ class Conv(_Sliding):
     def extend(
         self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
     ) -> tuple[Chain, Tree]:
-        settings = {
-            n: getattr(self, n) for n in ("stride", "padding", "dilation", "groups", "pad_mode", "flip")
-        }
-        return self.biased(params, x.convolve(require(params, "kernel")[0], train, **settings)), state
+        (kernel,) = require(params, "kernel")
+        op = Convolution.over(x.shape, kernel.shape, self.stride, self.padding, self.dilation, self.groups)
+        if self.pad_mode != "zeros":
+            op, padded = with_padding(op, x.value(), self.pad_mode)
+            x = Chain(padded)
+        return self.biased(params, x.convolve(op, flipped(kernel) if self.flip else kernel, train)), state
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -159,14 +161,17 @@ class Dense(Weighted):
     def kernel_shape(self, shape: Shape) -> Shape:
         return shape[-1], self.features
 
-    def compute(self, params: Tree, x: Array) -> Array:
-        x, kernel = self.operands(params, x)
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        (kernel,) = require(params, "kernel")
         if x.shape[-1] != kernel.shape[0]:
             raise ShapeError(
                 f"got shape {x.shape} but needs a last axis of size {kernel.shape[0]}. Use inputs of the "
                 "size that init saw, or nn.GlobalAvgPool in place of nn.Flatten to take any size."
             )
-        y = product(x, kernel)
-        if not self.use_bias:
-            return y
-        return y + lax.expand_dims(jnp.asarray(require(params, "bias")[0], y.dtype), range(y.ndim - 1))
+        if len(x.shape) != 2:
+            return self.biased(params, Chain(jnp.matmul(*self.operands(params, x.value())))), state
+        return self.biased(
+            params, x.convolve(Convolution(Window((), (), (), (), ()), 1), kernel, train)
+        ), state

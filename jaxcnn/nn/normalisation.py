@@ -81,8 +81,11 @@ class GroupNorm(_PerExample):
         super().__post_init__()
         check_count("groups", self.groups)
 
-    def compute(self, params: Tree, x: Array) -> Array:
-        return ops.group_norm(x, *require(params, "scale", "bias"), groups=self.groups, eps=self.eps)
+    def extend(
+        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
+    ) -> tuple[Chain, Tree]:
+        scale, bias = require(params, "scale", "bias")
+        return x.normalise_by_group(scale, bias, self.groups, self.eps), state
 
 
 class LayerNorm(_PerExample):

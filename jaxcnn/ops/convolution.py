@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jaxcnn import kernels
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 from jaxcnn.ops.operands import check_channels, floating
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
-from jaxcnn.window import Padding, PerAxis, Window, per_axis, spatial_shape
+from jaxcnn.window import Padding, PerAxis, Shape, Window, per_axis, spatial_shape
 
 INPUT, KERNEL, OUTPUT = range(3)
 PAD_MODES = ("zeros", "reflect", "edge", "wrap")
@@ -50,41 +50,32 @@ def conv(
     >>> conv(x, jnp.array([-1.0, 1.0]).reshape(2, 1, 1), padding="valid").ravel().tolist()
     [1.0, 2.0, 3.0]
     """
-    op, x, kernel = prepare(x, kernel, stride, padding, dilation, groups, pad_mode, flip)
-    return op(x, kernel)[0]
+    x, kernel = floating(x, kernel)
+    op = Convolution.over(x.shape, kernel.shape, stride, padding, dilation, groups)
+    op, x = with_padding(op, x, pad_mode)
+    return op(x, flipped(kernel) if flip else kernel)[0]
 
 
-def prepare(
-    x: ArrayLike,
-    kernel: ArrayLike,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
-    pad_mode: str,
-    flip: bool,
-) -> tuple["Convolution", Array, Array]:
-    """Reduce the arguments of `conv` to a zero-padded cross-correlation and its two operands."""
-    x, kernel = _operands(x, kernel, groups)
-    check_channels(x.shape, kernel.shape[-2] * groups)
-    window = Window.over(x.shape[1:-1], kernel.shape[:-2], stride, padding, dilation).checked()
-    if pad_mode not in PAD_MODES:
-        raise unknown("pad_mode", pad_mode, PAD_MODES)
-    if pad_mode != "zeros":
-        x = _padded_with_copies(x, window, pad_mode)
-        window = Window.over(window.padded, window.size, stride, "valid", dilation)
-    if flip:
-        kernel = jnp.flip(kernel, range(kernel.ndim - 2))
-    return Convolution(window, groups), x, kernel
+def flipped(kernel: Array) -> Array:
+    """The kernel with its window reversed."""
+    return jnp.flip(kernel, range(kernel.ndim - 2))
 
 
-def _padded_with_copies(x: Array, window: Window, mode: Any) -> Array:
+def with_padding(op: "Convolution", x: Array, mode: Any) -> tuple["Convolution", Array]:
+    """An op and its input that give what `op` would if it padded in one of `PAD_MODES`."""
+    if mode not in PAD_MODES:
+        raise unknown("pad_mode", mode, PAD_MODES)
+    if mode == "zeros":
+        return op, x
+    window = op.window
     # jnp.pad slices every axis, which a batch on an explicit mesh axis does not allow.
     for axis, (n, (low, high)) in enumerate(zip(window.input, window.padding, strict=True), 1):
         sources = np.pad(np.arange(n), (low, high), mode)
         before, after = (jnp.take(x, part, axis, mode="clip") for part in (sources[:low], sources[low + n :]))
         x = jnp.concatenate([before, x, after], axis)
-    return x
+    return Convolution(
+        Window.over(window.padded, window.size, window.stride, 0, window.dilation), op.groups
+    ), x
 
 
 def conv_transpose(
@@ -106,7 +97,8 @@ def conv_transpose(
     >>> conv_transpose(jnp.ones((1, 2, 1)), jnp.ones((3, 1, 1)), stride=2, padding="valid").ravel().tolist()
     [1.0, 1.0, 2.0, 1.0, 1.0]
     """
-    x, kernel = _operands(x, kernel, groups)
+    x, kernel = floating(x, kernel)
+    _check_shapes(x.shape, kernel.shape, groups)
     check_channels(x.shape, kernel.shape[-1])
     sizes = x.shape[1:-1]
     strides = per_axis("stride", stride, len(sizes))
@@ -128,18 +120,16 @@ def conv_transpose(
     return Convolution(window, groups, solve_for=INPUT)(x, kernel)[0]
 
 
-def _operands(x: ArrayLike, kernel: ArrayLike, groups: int) -> list[Array]:
-    x, kernel = floating(x, kernel)
-    spatial_shape(x.shape)
-    if kernel.ndim != x.ndim:
+def _check_shapes(x: Shape, kernel: Shape, groups: int) -> None:
+    spatial_shape(x)
+    if len(kernel) != len(x):
         raise ShapeError(
-            f"got shape {x.shape}, but a kernel of shape {kernel.shape} needs {kernel.ndim} axes: "
+            f"got shape {x}, but a kernel of shape {kernel} needs {len(kernel)} axes: "
             "(batch, *spatial, channels). Add a missing batch axis with x[None], "
             "or a channel axis with x[..., None]."
         )
-    if kernel.shape[-1] % per_axis("groups", groups, 1)[0]:
-        raise ShapeError(f"groups={groups} must divide the last axis of the kernel, {kernel.shape}.")
-    return [x, kernel]
+    if kernel[-1] % per_axis("groups", groups, 1)[0]:
+        raise ShapeError(f"groups={groups} must divide the last axis of the kernel, {kernel}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,16 +138,31 @@ class Convolution(Op):
 
     `sum(conv(x, kernel) * y)` is linear in each of its three arrays. This op is its derivative by one of
     them, given the other two, so the three cases are each other's transposes. The operands are
-    `(x, kernel)` for OUTPUT, `(y, kernel)` for INPUT and `(x, y)` for KERNEL.
+    `(x, kernel)` for OUTPUT, `(y, kernel)` for INPUT and `(x, y)` for KERNEL. A window of no axes
+    makes it a matrix product.
     """
 
     window: Window
     groups: int
     solve_for: int = OUTPUT
 
+    @classmethod
+    def over(
+        cls, x: Shape, kernel: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int
+    ) -> Self:
+        """Check the arguments of `conv`, for arrays of these shapes."""
+        _check_shapes(x, kernel, groups)
+        check_channels(x, kernel[-2] * groups)
+        return cls(Window.over(x[1:-1], kernel[:-2], stride, padding, dilation).checked(), groups)
+
     @property
     def roles(self) -> tuple[int, int]:
         return {OUTPUT: (INPUT, KERNEL), INPUT: (OUTPUT, KERNEL), KERNEL: (INPUT, OUTPUT)}[self.solve_for]
+
+    def feeds(self, other: "Convolution", kernel: Shape) -> bool:
+        """Whether this is a 1×1 convolution, and the other, with a kernel of that shape, a depthwise one."""
+        is_depthwise = kernel[-2] == 1 < other.groups == kernel[-1]
+        return is_depthwise and self == Convolution(Window.over(self.window.input, 1, 1, 0, 1), 1)
 
     def define(self, *args: Array) -> Arrays:
         return [self._convolve(args[0], args[1], canonical=False)]
@@ -195,6 +200,10 @@ class Convolution(Op):
     def _convolve(self, a: Array, b: Array, canonical: bool) -> Array:
         """All three cases as one `lax.conv_general_dilated` each."""
         window, groups = self.window, self.groups
+        if not window.size:
+            return jnp.einsum(
+                {OUTPUT: "ni,io->no", INPUT: "no,io->ni", KERNEL: "ni,no->io"}[self.solve_for], a, b
+            )
         space, last = tuple(range(1, a.ndim - 1)), a.ndim - 1
         # A layout lists the axes that serve as batch (or output feature), as feature, and as space.
         image, weights = (0, last, *space), (last, last - 1, *range(last - 1))
@@ -208,7 +217,7 @@ class Convolution(Op):
             settings |= {"rhs_dilation": window.dilation, "feature_group_count": groups}
         elif self.solve_for == INPUT:
             inputs, outputs = b.shape[-2], b.shape[-1] // groups
-            b = jnp.flip(b, range(last - 1)).reshape(*window.size, inputs, groups, outputs)
+            b = flipped(b).reshape(*window.size, inputs, groups, outputs)
             b = b.swapaxes(-1, -3).reshape(*window.size, outputs, groups * inputs)
             padding = [(span - 1 - low, n + low - reach) for n, span, low, reach in axes]
             settings = {"window_strides": (1,) * len(space), "padding": padding}
@@ -230,18 +239,3 @@ class Convolution(Op):
             a, b, dimension_numbers=lax.ConvDimensionNumbers(image, weights, image), **settings
         )
         return jnp.moveaxis(lax.optimization_barrier(result), 0, -2)
-
-
-class _Product(Convolution):
-    """A window of one cell, defined as a matrix product."""
-
-    def _convolve(self, a: Array, b: Array, canonical: bool) -> Array:
-        formulas = {OUTPUT: "nwi,wio->nwo", INPUT: "nwo,wio->nwi", KERNEL: "nwi,nwo->wio"}
-        return jnp.einsum(formulas[self.solve_for], a, b)
-
-
-def product(x: Array, matrix: Array) -> Array:
-    """`x @ matrix`. For a batch of vectors on the CPU, the convolution's kernels are faster than XLA's."""
-    if x.ndim != 2:
-        return x @ matrix
-    return _Product(Window.over((1,), 1, 1, 0, 1), groups=1)(x[:, None], matrix[None])[0][:, 0]

@@ -1,21 +1,25 @@
 """Fusion: collect the steps from a convolution to a pool, and run them in few passes over memory."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import Convolution, prepare
+from jaxcnn.errors import ShapeError
+from jaxcnn.ops.convolution import Convolution
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.operands import floating
-from jaxcnn.ops.pointwise import Moments, Pointwise, moments, per_channel
+from jaxcnn.ops.pointwise import Moments, Pointwise, per_channel, pooled
 from jaxcnn.ops.pooling import max_pool
 from jaxcnn.ops.primitive import Arrays, Op, Sparse, chosen_backend
-from jaxcnn.window import Shape, Window
+from jaxcnn.window import Shape, Window, per_axis
 
 NEVER_DECREASING = ("identity", "relu", "relu6")
 
@@ -37,17 +41,18 @@ def without_rounding_on_cpu(function: Callable[[Array], Any], x: Array) -> Any:
 class Chain:
     """An array that is not computed yet: `activation(normalise(conv(x) + bias) + residual)`.
 
-    In training, `x` may first go through the end of the chain `before`. Any step may be absent.
-    Each method adds one; where that would be out of order, it computes what it has and starts a new chain.
+    `x` may first go through the chain `before`, whose own `x` it is. Any step may be absent. Each method adds
+    one; where that would be out of order, it computes what it has and starts a new chain.
     """
 
     x: Array
     conv: tuple[Convolution, Array] | None = None
     bias: Array | None = None
-    norm: tuple[Array, ...] | None = None  # mean, variance, scale, bias
+    norm: Arrays | None = None  # the vectors of a `Pointwise`; without a `conv`, some may be per example
     residual: Array | None = None
     pointwise: Pointwise = dataclasses.field(default_factory=Pointwise)
-    before: tuple[Pointwise, list[Array]] | None = None
+    before: "Chain | None" = None
+    train: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -64,43 +69,64 @@ class Chain:
         """Run the steps."""
         if not self._has_pointwise_steps:
             return self._convolved()[0]
-        if self.conv is None or self.before is not None or self.pointwise.pool is not None:
-            return self.pointwise(*floating(self._convolved()[0]), *self._pointwise_args())[0]
-        op, kernel = self.conv
-        return ConvolutionAndPointwise(op, self.pointwise)(self.x, kernel, *self._pointwise_args())[0]
+        if self.conv is not None and not self.train and self.pointwise.pool is None:
+            ops, args = zip(*self._stages(), strict=True)
+            return Stages(ops, tuple(map(len, args)))(self.x, *itertools.chain(*args))[0]
+        args = *floating(self._convolved()[0]), *self._vectors(), *self._residuals
+        if not self._is_per_example:
+            return self.pointwise(*args)[0]
+        return jax.vmap(self.pointwise, [0 if arg.ndim > 1 else None for arg in args])(*args)[0]
 
-    def convolve(self, kernel: Array, train: bool, pad_mode: str, **settings: Any) -> Self:
-        """Start a new chain with `ops.conv`.
+    def convolve(self, op: Convolution, kernel: Array, train: bool) -> Self:
+        """Start a new chain with a convolution, which may compute the end of this one as it reads.
 
-        A gradient needs the array between a convolution and its norm, but not the one after the activation.
-        So in training that one is never stored: the next convolution computes it as it reads.
+        A gradient needs the array between a convolution and its norm, but not the one after the activation,
+        so in training that one is never stored. Without a gradient, nor is a 1×1 convolution's output that
+        goes into a depthwise one.
         """
-        defer = train and self._has_pointwise_steps and self.residual is None and pad_mode == "zeros"
-        (x,) = floating(self._convolved()[0] if defer else self.value())
-        op, x, kernel = prepare(x, jnp.asarray(kernel, x.dtype), pad_mode=pad_mode, **settings)
-        return type(self)(x, (op, kernel), before=(self.pointwise, self._pointwise_args()) if defer else None)
+        before = None
+        if self._has_pointwise_steps and self.residual is None and not self._is_per_example:
+            if train:
+                before = dataclasses.replace(
+                    self, x=floating(self._convolved()[0])[0], conv=None, before=None
+                )
+            elif self.conv and not self.before and self.conv[0].feeds(op, kernel.shape):
+                before = self
+        (x,) = floating(before.x if before else self.value())
+        return type(self)(x, (op, jnp.asarray(kernel, x.dtype)), before=before, train=train)
 
     def normalise(self, mean: Array, variance: Array, scale: Array, bias: Array, eps: float) -> Self:
         """Add BatchNorm with stored statistics."""
         chain = self._before_norm()
-        norm = per_channel(chain.type, mean=mean, variance=variance, scale=scale, bias=bias)
-        if chain.bias is not None:
-            norm[0] = norm[0] - chain.bias
-        return dataclasses.replace(chain, bias=None, norm=tuple(norm), pointwise=Pointwise(eps))
+        mean, *rest = per_channel(chain.type, mean=mean, variance=variance, scale=scale, bias=bias)
+        offset = jnp.zeros_like(mean) if chain.bias is None else -chain.bias
+        return dataclasses.replace(chain, bias=None, norm=(mean, offset, *rest), pointwise=Pointwise(eps))
 
     def scale(self, scale: Array) -> Self:
-        """Multiply each channel."""
-        zeros = jnp.zeros_like(scale)
-        return self.normalise(zeros, zeros + 1, scale, zeros, eps=0)
+        """Multiply each channel. Without a convolution, `scale` may have a row for each example."""
+        zeros = jnp.zeros(scale.shape[-1], scale.dtype)
+        chain = self.normalise(zeros, zeros + 1, zeros, zeros, eps=0)
+        *moments, _, bias = chain._vectors()
+        return dataclasses.replace(chain, norm=(*moments, jnp.asarray(scale, bias.dtype), bias))
 
     def normalise_by_batch(self, scale: Array, bias: Array, eps: float) -> tuple[Self, Array, Array]:
         """Add BatchNorm with the batch's own mean and variance, and return those too."""
         chain = self._before_norm()
         x, *measured = chain._convolved(measure=True)  # a bias only moves the mean, so it is never added
-        mean, variance = measured or moments(lax.stop_gradient(x))
-        norm = (mean, variance, *per_channel(x, scale=scale, bias=bias))
+        mean, offset, variance = measured or Moments()(*floating(lax.stop_gradient(x)))
+        norm = (mean, offset, variance, *per_channel(x, scale=scale, bias=bias))
         result = type(self)(x, norm=norm, pointwise=Pointwise(eps, own_moments=True))
-        return result, mean if chain.bias is None else mean + lax.stop_gradient(chain.bias), variance
+        return result, mean + offset + (0 if chain.bias is None else lax.stop_gradient(chain.bias)), variance
+
+    def normalise_by_group(self, scale: ArrayLike, bias: ArrayLike, groups: int, eps: float) -> Self:
+        """Add `ops.group_norm`, which is BatchNorm on each example, with channels that share moments."""
+        (x,) = floating(self.value())
+        vectors = per_channel(x, scale=scale, bias=bias)
+        if x.ndim < 2 or x.shape[-1] % per_axis("groups", groups, 1)[0]:
+            raise ShapeError(f"got shape {x.shape} but needs a batch with a multiple of {groups=} channels.")
+        group = x.shape[-1] // groups
+        moments = jax.vmap(lambda x: pooled(Moments()(x), group))(lax.stop_gradient(x))
+        return type(self)(x, norm=(*moments, *vectors), pointwise=Pointwise(eps, True, group))
 
     def add(self, residual: Array) -> Self:
         """Add an array of the same shape."""
@@ -119,7 +145,7 @@ class Chain:
         pads = zip(window.padding, window.size, window.dilation, strict=True)
         never_empty = all(max(pair) < size and dilation == 1 for pair, size, dilation in pads)
         commutes = self.residual is None and self.pointwise.activation in NEVER_DECREASING
-        if self._has_pointwise_steps and commutes and never_empty:
+        if self._has_pointwise_steps and commutes and never_empty and not self._is_per_example:
             return dataclasses.replace(
                 self, pointwise=dataclasses.replace(self.pointwise, pool=window)
             ).value()
@@ -135,40 +161,66 @@ class Chain:
     def _has_pointwise_steps(self) -> bool:
         return self.bias is not None or self.norm is not None or not self._open_to_residual
 
+    @property
+    def _is_per_example(self) -> bool:
+        return any(vector.ndim > 1 for vector in self.norm or ())
+
+    @property
+    def _residuals(self) -> list[Array]:
+        return [] if self.residual is None else [self.residual]
+
     def _before_norm(self) -> Self:
         return self if self.norm is None and self._open_to_residual else type(self)(self.value())
 
     def _convolved(self, measure: bool = False) -> Arrays:
         if self.conv is None:
             return [self.x]
-        (op, kernel), (pointwise, args) = self.conv, self.before or (None, [])
-        fused = PointwiseAndConvolution(pointwise, op, measure) if pointwise or measure else op
-        return fused(self.x, kernel, *args)
+        (op, kernel), before = self.conv, self.before
+        if before and not before.conv:
+            return PointwiseAndConvolution(before.pointwise, op, measure)(self.x, kernel, *before._vectors())
+        fused = PointwiseAndConvolution(None, op, measure) if self.train or measure else op
+        return fused(before.value() if before else self.x, kernel)
 
-    def _pointwise_args(self) -> list[Array]:
-        norm = self.norm
-        if norm is None:
-            zeros = jnp.zeros(self.shape[-1], jnp.promote_types(self.x.dtype, jnp.float32))
-            norm = zeros, zeros + 1, zeros + 1, zeros if self.bias is None else self.bias
-        return [*norm] if self.residual is None else [*norm, self.residual]
+    def _stages(self) -> list[tuple[Any, Arrays]]:
+        assert self.conv is not None
+        own = [(self.conv[0], [self.conv[1]]), (self.pointwise, [*self._vectors(), *self._residuals])]
+        return (self.before._stages() if self.before else []) + own
+
+    def _vectors(self) -> list[Array]:
+        if self.norm is not None:
+            return list(self.norm)
+        zeros = jnp.zeros(self.shape[-1], jnp.promote_types(self.x.dtype, jnp.float32))
+        return [zeros, zeros, zeros + 1, zeros + 1, zeros if self.bias is None else self.bias]
 
 
 @dataclasses.dataclass(frozen=True)
-class ConvolutionAndPointwise(Op):
-    """Both in one pass. Differentiation takes them apart, since it needs the array between them."""
+class Stages(Op):
+    """A `Convolution` and its `Pointwise` in one pass, perhaps after another pair whose first `feeds` it.
 
-    conv: Convolution
-    pointwise: Pointwise
+    Each op takes the last one's result and its count of further arguments. Differentiation takes them apart,
+    since it needs the arrays between them.
+    """
+
+    ops: tuple[Any, ...]
+    counts: tuple[int, ...]
 
     def define(self, *args: Array) -> Arrays:
-        return self.pointwise.define(*self.conv.define(*args[:2]), *args[2:])
+        return functools.reduce(lambda x, stage: stage[0].define(x[0], *stage[1]), self._paired(args), args)
 
     def differentiable(self, *args: Array) -> Arrays:
-        return self.pointwise(*self.conv(*args[:2]), *args[2:])
+        return functools.reduce(lambda x, stage: stage[0](x[0], *stage[1]), self._paired(args), args)
 
     def kernel(self, *args: Array) -> Arrays:
-        epilogue = self.pointwise.epilogue(*args[2:])
-        return kernels.conv(args[0], args[1], self.conv.window, self.conv.groups, epilogue)
+        *first, (conv, (kernel,)), (pointwise, rest) = self._paired(args)
+        options: dict[str, Any] = {"after": pointwise.epilogue(*rest)}
+        if first:
+            (_, (expansion,)), (pointwise, rest) = first
+            options |= {"expansion": expansion, "before": pointwise.epilogue(*rest)}
+        return kernels.conv(args[0], kernel, conv.window, conv.groups, **options)
+
+    def _paired(self, args: Arrays) -> list[tuple[Any, Arrays]]:
+        rest = iter(args[1:])
+        return [(op, list(itertools.islice(rest, n))) for op, n in zip(self.ops, self.counts, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +243,7 @@ class PointwiseAndConvolution(OpWithGradient):
         x, kernel, *vectors = args
         epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
         window, groups = self.conv.window, self.conv.groups
-        return kernels.conv(x, kernel, window, groups, epilogue, before=True, measure=self.measure)
+        return kernels.conv(x, kernel, window, groups, before=epilogue, measure=self.measure)
 
     def gradient_kernel(
         self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]

@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn import kernels
-from jaxcnn.errors import ShapeError
+from jaxcnn.ops.fusion import Chain
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.operands import floating, precise
-from jaxcnn.ops.pointwise import centred, per_channel
+from jaxcnn.ops.pointwise import moments_over, per_channel
 from jaxcnn.ops.primitive import Arrays, Sparse
 from jaxcnn.window import per_axis
 
@@ -21,12 +21,7 @@ def group_norm(x: ArrayLike, scale: ArrayLike, bias: ArrayLike, *, groups: int, 
 
     With a group per channel this is instance norm. Wu and He, "Group Normalization", 2018.
     """
-    (x,) = floating(x)
-    vectors = per_channel(x, scale=scale, bias=bias)
-    if x.ndim < 2 or x.shape[-1] % per_axis("groups", groups, 1)[0]:
-        raise ShapeError(f"got shape {x.shape} but needs a batch with a multiple of {groups=} channels.")
-    grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    return _affine(x, _standardised(grouped, (*range(1, x.ndim - 1), x.ndim), eps), vectors)
+    return Chain(jnp.asarray(x)).normalise_by_group(scale, bias, groups, eps).value()
 
 
 def layer_norm(x: ArrayLike, scale: ArrayLike, bias: ArrayLike, *, eps: float = 1e-5) -> Array:
@@ -61,7 +56,11 @@ class LayerNorm(OpWithGradient):
 
     def define(self, *args: Array) -> Arrays:
         x, *vectors = args
-        return [_affine(x, _standardised(x, (x.ndim - 1,), self.eps), vectors)]
+        mean, offset, variance = moments_over(x, (x.ndim - 1,))
+        scale, bias = (lax.expand_dims(vector, range(x.ndim - 1)) for vector in vectors)
+        return [
+            ((precise(x) - mean - offset) * lax.rsqrt(variance + self.eps) * scale + bias).astype(x.dtype)
+        ]
 
     def kernel(self, *args: Array) -> Arrays:
         return [kernels.layer_norm(*args, self.eps)]
@@ -70,13 +69,3 @@ class LayerNorm(OpWithGradient):
         self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
     ) -> Sparse:
         return kernels.layer_norm_grad(args[0], args[1], cotangent, self.eps)
-
-
-def _standardised(x: Array, axes: tuple[int, ...], eps: float) -> Array:
-    deviation, _ = centred(x, axes)
-    return deviation * lax.rsqrt(jnp.square(deviation).mean(axes, keepdims=True) + eps)
-
-
-def _affine(x: Array, standardised: Array, vectors: list[Array]) -> Array:
-    scale, bias = (lax.expand_dims(vector, range(x.ndim - 1)) for vector in vectors)
-    return (standardised.reshape(x.shape) * scale + bias).astype(x.dtype)

@@ -36,8 +36,8 @@ def moments(x: ArrayLike) -> tuple[Array, Array]:
     >>> [m.tolist() for m in moments(jnp.array([[9999.0], [10001.0]]))]
     [[10000.0], [1.0]]
     """
-    mean, variance = Moments()(*floating(x))
-    return mean, variance
+    mean, offset, variance = Moments()(*floating(x))
+    return mean + offset, variance
 
 
 def batch_norm(
@@ -59,11 +59,11 @@ def batch_norm(
         raise JaxcnnError("give both mean and variance, or neither to use the batch's own.")
     if mean is None and x.size == 0:  # the moments of nothing would make the weights' gradients NaN
         mean = variance = jnp.ones(x.shape[-1])
-    own_moments = mean is None
+    vectors = per_channel(x, scale=scale, bias=bias)
     if mean is None or variance is None:
-        mean, variance = moments(lax.stop_gradient(x))
-    vectors = per_channel(x, mean=mean, variance=variance, scale=scale, bias=bias)
-    return Pointwise(eps, own_moments)(x, *vectors)[0]
+        return Pointwise(eps, own_moments=True)(x, *Moments()(lax.stop_gradient(x)), *vectors)[0]
+    mean, variance = per_channel(x, mean=mean, variance=variance)
+    return Pointwise(eps)(x, mean, jnp.zeros_like(mean), variance, *vectors)[0]
 
 
 def per_channel(x: Array | jax.ShapeDtypeStruct, **vectors: ArrayLike) -> list[Array]:
@@ -76,20 +76,37 @@ def per_channel(x: Array | jax.ShapeDtypeStruct, **vectors: ArrayLike) -> list[A
     return [jnp.asarray(vector, jnp.promote_types(x.dtype, jnp.float32)) for vector in vectors.values()]
 
 
-def centred(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """`x` less its mean over the axes, and that mean, in float32 or better."""
+def moments_over(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """A rough mean, the true mean's offset from it, and the variance. All keep their axes.
+
+    A float32 near 1e4 has steps of 1e-3, so a mean is subtracted in those two parts.
+    """
     x = precise(x)
-    rough = lax.stop_gradient(x.mean(axes, keepdims=True))
-    error = (x - rough).mean(axes, keepdims=True)  # what rounding cost the first sum
-    return x - rough - error, rough + error
+    mean = lax.stop_gradient(x.mean(axes, keepdims=True))
+    offset = (x - mean).mean(axes, keepdims=True)
+    return mean, offset, jnp.square(x - mean - offset).mean(axes, keepdims=True)
+
+
+def pooled(moments: Arrays, group: int) -> Arrays:
+    """Each channel's `Moments` about the mean of its run of `group` channels, with that run's variance."""
+    if group == 1:
+        return moments
+    mean, offset, variance = moments
+    distance = mean - _group_mean(mean, group) + offset
+    distance -= _group_mean(distance, group)
+    return mean, offset - distance, _group_mean(variance + jnp.square(distance), group)
+
+
+def _group_mean(vector: Array, group: int) -> Array:
+    return vector if group == 1 else vector.reshape(-1, group).mean(1).repeat(group)
 
 
 @dataclasses.dataclass(frozen=True)
 class Moments(Op):
+    """x -> the results of `moments_over`, for each channel."""
+
     def define(self, *args: Array) -> Arrays:
-        axes = tuple(range(args[0].ndim - 1))
-        deviation, mean = centred(args[0], axes)
-        return mean.ravel(), jnp.square(deviation).mean(axes)
+        return [moment.ravel() for moment in moments_over(args[0], tuple(range(args[0].ndim - 1)))]
 
     def kernel(self, *args: Array) -> Arrays:
         return kernels.moments(args[0])
@@ -97,25 +114,28 @@ class Moments(Op):
 
 @dataclasses.dataclass(frozen=True)
 class Pointwise(OpWithGradient):
-    """(x, mean, variance, scale, bias[, residual]) -> pool(activation(normalised x + residual)).
+    """(x, mean, offset, variance, scale, bias[, residual]) -> pool(activation(normalised x + residual)).
 
-    With `own_moments`, the mean and the variance are those of `x`: the kernels take them as given, and the
-    definition derives them again so that it has the right derivatives. With `pool`, there is no residual
+    With `own_moments`, those are the moments of `x`, `pooled` by `group`: the kernels take them as given, and
+    the definition derives them again so that it has the right derivatives. With `pool`, there is no residual
     and the activation never decreases, so the kernels pool first and normalise only the winners.
     """
 
     eps: float = 0.0
     own_moments: bool = False
+    group: int = 1
     activation: str = "identity"
     pool: Window | None = None
 
     def define(self, *args: Array) -> Arrays:
-        x, mean, variance, scale, bias, *residual = args
+        x, mean, offset, variance, scale, bias, *residual = args
         if self.own_moments:
-            mean, variance = Moments().define(x)
+            mean, offset, variance = pooled(Moments().define(x), self.group)
         gain = scale * lax.rsqrt(variance + self.eps)
-        mean, gain, bias = (lax.expand_dims(vector, range(x.ndim - 1)) for vector in (mean, gain, bias))
-        y = sum((r.astype(gain.dtype) for r in residual), (x.astype(gain.dtype) - mean) * gain + bias)
+        mean, offset, gain, bias = (lax.expand_dims(v, range(x.ndim - 1)) for v in (mean, offset, gain, bias))
+        y = sum(
+            (r.astype(gain.dtype) for r in residual), (x.astype(gain.dtype) - mean - offset) * gain + bias
+        )
         y = ACTIVATIONS[self.activation](y).astype(x.dtype)
         if self.pool is None:
             return [y]
@@ -124,9 +144,9 @@ class Pointwise(OpWithGradient):
 
     def epilogue(self, *args: Array) -> "kernels.Epilogue":
         """This op, for a kernel to apply; `args` are those after `x`."""
-        mean, variance, scale, bias, *residual = args
+        mean, offset, variance, scale, bias, *residual = args
         gain = scale * lax.rsqrt(variance + self.eps)
-        return kernels.Epilogue(mean, gain, bias, residual[0] if residual else None, self.activation)
+        return kernels.Epilogue(mean, gain, bias - offset * gain, next(iter(residual), None), self.activation)
 
     def kernel(self, *args: Array) -> Arrays:
         x, epilogue = args[0], self.epilogue(*args[1:])
@@ -145,16 +165,26 @@ class Pointwise(OpWithGradient):
         self, args: Arrays, notes: Arrays, inner: Array, sums: Array, spends_x: bool
     ) -> Sparse:
         """Every cotangent, from that before the activation and its sums, plain and weighted by `x - mean`."""
-        x, mean, variance, _, _, *residual = args
+        x, mean, offset, variance, _, _, *residual = args
         gain, precision, (total, weighted) = self.epilogue(*args[1:]).gain, 1 / (variance + self.eps), sums
+        weighted -= offset * total
         d_mean, d_variance = -gain * total, -0.5 * gain * precision * weighted
         through_moments = None
         if self.own_moments:
             count = x.size // x.shape[-1]
-            through_moments = kernels.MomentsGrad(x, mean, 2 * d_variance / count, d_mean / count)
+            slope, shift = (_group_mean(d, self.group) / count for d in (2 * d_variance, d_mean))
+            through_moments = kernels.MomentsGrad(x, mean, slope, shift - offset * slope)
             d_mean = d_variance = jnp.zeros_like(mean)
         if self.pool is None:
             d_x = kernels.normalise_grad(inner, gain, through_moments, spends_x)
         else:
             d_x = kernels.max_pool_grad(inner, notes[1], self.pool, gain, through_moments)
-        return [d_x, d_mean, d_variance, weighted * jnp.sqrt(precision), total, *[inner] * len(residual)]
+        return [
+            d_x,
+            d_mean,
+            d_mean,
+            d_variance,
+            weighted * jnp.sqrt(precision),
+            total,
+            *[inner] * len(residual),
+        ]

@@ -84,17 +84,17 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
         assert zero == 0
         assert_close(plain, unpad(dx, window))
         assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
-        fused = kernels.conv(x, w, window, groups, kernels.Epilogue(centre, gain, bias, dy, "identity"))
+        fused = kernels.conv(x, w, window, groups, after=kernels.Epilogue(centre, gain, bias, dy, "identity"))
         assert_close(*fused, (y - centre) * gain + bias + dy)
 
         # With an epilogue before it, each kernel gives the bits of the separate passes.
         before = kernels.Epilogue(*normal(3, groups * inputs), None, "hard_swish")
         activated = kernels.pointwise(x, before)
-        y, *moments = kernels.conv(x, w, window, groups, before, before=True, measure=True)
+        y, *moments = kernels.conv(x, w, window, groups, before=before, measure=True)
         np.testing.assert_array_equal(y, *kernels.conv(activated, w, window, groups))
         rows = y.reshape(-1, y.shape[-1]).astype(np.float64)
         assert np.abs(moments[0] - rows.mean(0)).max() <= 2e-6 * np.abs(y).max()
-        assert_close(moments[1], rows.var(0))
+        assert_close(moments[2], rows.var(0))
         np.testing.assert_array_equal(
             kernels.conv_kernel_grad(x, dy, window, groups, before),
             kernels.conv_kernel_grad(activated, dy, window, groups),
@@ -133,6 +133,21 @@ def test_grouped_convolution(between_guards, window, batch, groups, inputs, outp
 @example(Window.over((30, 30), 7, 1, 3, 1), 3, 24)
 def test_depthwise_convolution(between_guards, window, batch, channels):
     check_convolution(between_guards, window, batch, channels, 1, 1)
+
+
+@many
+@given(windows(), st.integers(1, 3), channel_counts, channel_counts.filter(lambda count: count > 1))
+@example(Window.over((56, 56), 3, 2, 1, 1), 2, 160, 300)
+def test_expansion_before_a_depthwise_convolution(between_guards, window, batch, inputs, channels):
+    x, w = normal(batch, *window.input, inputs), normal(*window.size, 1, channels)
+    expansion, (mean, gain, bias) = normal(*[1] * len(window.size), inputs, channels), normal(3, channels)
+    padded = pad(
+        np.maximum((x @ expansion.astype(float).reshape(inputs, -1) - mean) * gain + bias, 0), window
+    )
+    with between_guards() as kernels:
+        before = kernels.Epilogue(mean, gain, bias, None, "relu")
+        (y,) = kernels.conv(x, w, window, channels, expansion=expansion, before=before)
+    assert_close(y, sum(padded[cells] * w[tap][0] for tap, cells in taps(window)))
 
 
 @many
@@ -190,8 +205,9 @@ def test_max_pool(between_guards, window, batch, channels):
 def test_moments(between_guards, rows, channels, mean):
     x = normal(rows, channels) + np.float32(mean)
     with between_guards() as kernels:
-        actual_mean, actual_variance = kernels.moments(x)
+        actual_mean, offset, actual_variance = kernels.moments(x)
     np.testing.assert_allclose(actual_mean, x.mean(0, np.float64), rtol=1e-7, atol=2e-6)
+    np.testing.assert_allclose(actual_mean.astype(float) + offset, x.mean(0, np.float64), rtol=0, atol=2e-6)
     assert_close(actual_variance, x.var(0, np.float64))
 
 

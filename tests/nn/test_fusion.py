@@ -48,6 +48,8 @@ def one_step(layer, params, state, x, train):
             return reference.batch_norm(x, **params), {k: 0.9 * state[k] + 0.1 * batch[k] for k in batch}
         case nn.BatchNorm():
             return reference.batch_norm(x, **params, **state), state
+        case nn.GroupNorm():
+            return reference.group_norm(x, **params, groups=layer.groups), {}
         case nn.MaxPool():
             return reference.max_pool(x, **vars(layer)), {}
         case nn.LayerScale():
@@ -55,9 +57,9 @@ def one_step(layer, params, state, x, train):
     return ACTIVATIONS[layer](x), {}
 
 
-def check(model, train, compiled=quick_jit, backends=BACKENDS):
+def check(model, train, compiled=quick_jit, backends=BACKENDS, x=X):
     # Random everywhere, so that biases matter and some scales are negative.
-    shapes, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), X))
+    shapes, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), x))
     params, state = jax.tree.unflatten(tree, normal(*[s.shape for s in shapes], seed=4))
     state = jax.tree.map(np.abs, state)
 
@@ -72,10 +74,10 @@ def check(model, train, compiled=quick_jit, backends=BACKENDS):
     def joined(y, gradients, plain):  # the gradient of a bias before BatchNorm is zero but for rounding
         return y, np.concatenate([np.ravel(g) for g in jax.tree.leaves(gradients)]), plain
 
-    expected = in_float64(results(lambda *args: step_by_step(model, *args, train)), params, state, X)
+    expected = in_float64(results(lambda *args: step_by_step(model, *args, train)), params, state, x)
     for name in backends:
         with jaxcnn.backend(name):
-            got = results(lambda *args: model.apply(*args, train=train))(params, state, X)
+            got = results(lambda *args: model.apply(*args, train=train))(params, state, x)
         assert_close(joined(*got), joined(*expected), label=f"{name}\n{model}")
 
 
@@ -100,6 +102,7 @@ def test_every_activation(activation):
     [
         [CONV, NORM, nn.ReLU(), CONV, NORM, nn.GELU(), nn.Conv(3, 3, groups=3), nn.ReLU6(), CONV, POOL],
         [NORM, nn.Conv(20, 3, stride=2), nn.BatchNorm(frozen=True), nn.Conv(4, 1), nn.Conv(4, 2, groups=2)],
+        [nn.Residual(nn.Sequential(CONV, nn.GroupNorm(1))), nn.ReLU(), nn.Conv(6, 3), nn.GroupNorm(2), POOL],
         [CONV, NORM, NORM, nn.ReLU6(), nn.SiLU()],
         [CONV, nn.BatchNorm(frozen=True), nn.ReLU(), nn.MaxPool(3, stride=2, padding=1, ceil_mode=True)],
         [CONV, NORM, nn.MaxPool(2, dilation=2, padding=1)],
@@ -110,6 +113,12 @@ def test_every_activation(activation):
 )
 def test_repeated_and_unusual_steps(layers):
     check(nn.Sequential(*layers), train=True)
+
+
+@pytest.mark.parametrize("end", [[NORM, nn.SiLU()], [POOL]])
+def test_an_expansion_joins_the_depthwise_convolution_after_it(end):
+    body = nn.Conv(6, 1), NORM, nn.ReLU6(), nn.Conv(6, 3, groups=6), *end, nn.Conv(3, 1)
+    check(nn.Residual(nn.Sequential(*body)), train=False, x=normal((2, 3, 14, 3))[0])
 
 
 def test_training_stores_no_activation_between_two_convolutions():

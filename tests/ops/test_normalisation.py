@@ -59,11 +59,7 @@ def test_a_mean_of_ten_thousand_leaves_the_spread_right(backend):
         gradients = jax.jit(with_gradients(ops.batch_norm))(x, scale, bias)[1]
     assert_close((mean, variance), (x.mean((0, 1, 2), float), x.var((0, 1, 2), float)))
     expected = in_float64(jax.jit(lambda *args: norms(reference, *args)), x, scale, bias)
-    # BatchNorm passes its mean on as a float32, whose steps near 1e4 are 1e-3.
-    assert_close(got.pop("batch"), expected.pop("batch"), 5e-4)
-    assert_close(
-        gradients, in_float64(jax.jit(with_gradients(reference.batch_norm)), x, scale, bias)[1], 1e-3
-    )
+    assert_close(gradients, in_float64(jax.jit(with_gradients(reference.batch_norm)), x, scale, bias)[1])
     assert_close(got, expected)
 
 

@@ -10,6 +10,7 @@ import pytest
 from scipy import special
 
 from jaxcnn import JaxcnnError, backend, nn
+from jaxcnn.ops.gradient import Gradient
 from jaxcnn.training import Trainer, cross_entropy, make_optimizer, squared_error
 
 RANDOM = np.random.default_rng(0)
@@ -120,11 +121,12 @@ def test_a_frozen_backbone_costs_no_backward_pass_and_no_optimiser_state():
     def measure(freeze):
         trainer = Trainer(network(), optax.adam(0.1), freeze=freeze)
         state = jax.eval_shape(trainer.init, KEY, X[0])
-        products = str(jax.make_jaxpr(trainer.step)(state, (X[0], Y[0]))).count("op=_Product")
+        ops = [step.params.get("op") for step in jax.make_jaxpr(trainer.step)(state, (X[0], Y[0])).eqns]
+        products = sum(sum(op.moving) for op in ops if isinstance(op, Gradient) and hasattr(op.op, "conv"))
         return products, list(state.optimizer[0].mu)
 
-    assert measure(()) == (5, ["body", "head"])
-    assert measure("body") == (3, ["head"])  # two forward, and the head's gradient
+    assert measure(()) == (3, ["body", "head"])
+    assert measure("body") == (1, ["head"])  # the head's own gradient
 
 
 @pytest.mark.parametrize(
