@@ -13,7 +13,7 @@ from jaxcnn.kernels.host import TARGET
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, leave memory for PyTorch
 
-from benchmarks import networks, operators, processes, sweeps
+from benchmarks import input_pipeline, networks, operators, processes, sweeps
 
 SUITES = {
     "training": lambda: networks.training(options.names, options.compile),
@@ -25,6 +25,7 @@ SUITES = {
         {"fashion_mnist": options.fashion_mnist, "finetune": options.photos}
     ),
     "memory": lambda: processes.memory(options.names),
+    "input": input_pipeline.streaming,
     "startup": processes.startup,
     "hardware": lambda: processes.hardware(options.names),
     "gpu": lambda: sweeps.gpu(options.compile),

@@ -74,8 +74,8 @@ def training(names: Sequence[str], compile: bool) -> None:
 
 
 def inference(names: Sequence[str], compile: bool) -> None:
-    """A forward pass in float32, at batches 1 and 16."""
-    table = Table("inference", ["jaxcnn"], ["PyTorch", "ONNX Runtime"])
+    """A forward pass in float32, at batches 1 and 16. The peers freeze their weights, so jit closes over ours."""
+    table = Table("inference", ["jaxcnn", "weights as arguments"], ["PyTorch", "ONNX Runtime"])
     for name in names or LARGE:
         for size in (1, 16):
             with torch.no_grad(), torch._inductor.config.patch(freezing=True):
@@ -86,7 +86,15 @@ def inference(names: Sequence[str], compile: bool) -> None:
 def _forward_passes(name: str, size: int, compile: bool) -> Contenders:
     x, _ = batch_for(name, size)
     model = models.create(name, num_classes=NETWORKS[name][1])
-    apply, arguments = jax.jit(lambda *args: model.apply(*args)[0]), (*model.init(KEY, x), jnp.asarray(x))
+    weights, batch = model.init(KEY, x), jnp.asarray(x)
+    frozen, apply = (
+        jax.jit(lambda x: model.apply(*weights, x)[0]),
+        jax.jit(lambda *args: model.apply(*args)[0]),
+    )
+    ours = {
+        "jaxcnn": lambda: frozen(batch).block_until_ready(),
+        "weights as arguments": lambda: apply(*weights, batch).block_until_ready(),
+    }
     modes = {mode: functools.partial(model.eval(), x) for mode, model, x in torch_modes(name, x, compile)}
 
     eager, file, options = modes["PyTorch/eager"], io.BytesIO(), onnxruntime.SessionOptions()
@@ -94,4 +102,4 @@ def _forward_passes(name: str, size: int, compile: bool) -> Contenders:
     options.intra_op_num_threads = CORES
     session = onnxruntime.InferenceSession(file.getvalue(), options)
     onnx = functools.partial(session.run, None, {"x": eager.args[0].numpy()})
-    return {"jaxcnn": lambda: apply(*arguments).block_until_ready(), **modes, "ONNX Runtime": onnx}
+    return {**ours, **modes, "ONNX Runtime": onnx}

@@ -1,15 +1,25 @@
 """`python -m benchmarks.probe LIBRARY NETWORK BATCH`: what training costs in a new process, as JSON."""
 
 import json
-import resource
 import sys
 import time
+from pathlib import Path
 
 from benchmarks import steps
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 976.56)
+    """On Linux. `getrusage` would start from the parent's peak."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+def stream(folder: str) -> dict[str, float]:
+    import jaxcnn
+
+    train = jaxcnn.data.load(folder, size=224, memory_limit=0).train
+    start = time.perf_counter()
+    images = sum(len(targets) for _, targets in train.batches(32, seed=0, epoch=0))
+    return {"memory": peak_megabytes(), "image": 1000 * (time.perf_counter() - start) / images}
 
 
 def sweep_of(members: int) -> None:
@@ -23,6 +33,8 @@ def sweep_of(members: int) -> None:
 
 
 def main(library: str, name: str, size: str) -> dict[str, float]:
+    if name == "stream":
+        return stream(size)
     if name == "sweep":
         sweep_of(int(size))
         return {"memory": peak_megabytes()}

@@ -1,5 +1,6 @@
 """What needs a process of its own: whole commands, memory, start-up, cores and instruction sets."""
 
+import collections
 import json
 import os
 import statistics
@@ -17,7 +18,7 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 SOME = ["resnet20", "resnet18", "mobilenet_v2"]
 
 
-def probe(library: str, name: str, size: int | None = None, **environment: str) -> dict[str, float]:
+def probe(library: str, name: str, size: int | str | None = None, **environment: str) -> dict[str, float]:
     return json.loads(
         python("-m", "benchmarks.probe", library, name, size or NETWORKS[name][0][0], **environment)
     )
@@ -74,10 +75,14 @@ def hardware(names: Sequence[str]) -> None:
         table.add(
             name, interleave({t: jaxcnn_step(name, jnp.asarray(x, t), y) for t in ("float32", "bfloat16")})
         )
-    table = Table("training step", ["all cores"], ["one core", "AVX2"])
+    table = Table("training step", ["all cores"], ["one core", "AVX2", "stock JAX"])
     for name in names or SOME:
-        times = {"all cores": probe("jaxcnn", name)["step"], "AVX2": probe("jaxcnn", name, **AVX2)["step"]}
-        os.sched_setaffinity(0, {min(cores)})  # which the child inherits
-        times["one core"] = probe("jaxcnn", name)["step"]
-        os.sched_setaffinity(0, cores)
-        table.add(name, times)
+        samples = collections.defaultdict(list)
+        for _ in range(3):
+            samples["all cores"].append(probe("jaxcnn", name)["step"])
+            os.sched_setaffinity(0, {min(cores)})  # which the child inherits
+            samples["one core"].append(probe("jaxcnn", name)["step"])
+            os.sched_setaffinity(0, cores)
+        times = {key: statistics.median(values) for key, values in samples.items()}
+        times["AVX2"] = probe("jaxcnn", name, **AVX2)["step"]
+        table.add(name, times | {"stock JAX": probe("jaxcnn", name, JAXCNN_BACKEND="xla")["step"]})

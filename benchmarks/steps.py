@@ -87,20 +87,20 @@ def jaxcnn_step(name: str, x, y, **mapping) -> Callable[[], object]:
 
 
 def fit_epoch(name: str, steps: int) -> Callable[[], object]:
-    """Each call lets one `fit`, which waits in its callback meanwhile, run an epoch of this many steps."""
     (size, *_), classes = NETWORKS[name]
+    data = jaxcnn.data.from_arrays(*batch_for(name, size * steps), validation=0)
+    return epochs_of(models.create(name, num_classes=classes), data, size)
+
+
+def epochs_of(model, data, batch_size: int) -> Callable[[], object]:
+    """Each call lets one `fit`, which waits in its callback meanwhile, run an epoch."""
     go, done = queue.SimpleQueue(), queue.SimpleQueue()
 
     def fit():
         try:
             go.get()
-            data = jaxcnn.data.from_arrays(*batch_for(name, size * steps), validation=0)
-            options = {
-                "epochs": 10**4,
-                "batch_size": size,
-                "callback": lambda run: done.put(None) or go.get(),
-            }
-            jaxcnn.fit(models.create(name, num_classes=classes), data, OPTIMIZER, verbose=False, **options)
+            options = {"epochs": 10**4, "callback": lambda run: done.put(None) or go.get(), "verbose": False}
+            jaxcnn.fit(model, data, OPTIMIZER, batch_size=batch_size, **options)
         except Exception as error:
             done.put(error)
 

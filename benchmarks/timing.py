@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable, Mapping
 
 Contenders = Mapping[str, Callable[[], object]]
-PATIENCE = 4  # seconds of samples, after which a slow contender gets no more turns
 
 
-def interleave(contenders: Contenders, rounds: int = 5, turn: float = 0.3) -> dict[str, float]:
+def interleave(
+    contenders: Contenders, rounds: int = 5, turn: float = 0.3, patience: float = 4
+) -> dict[str, float]:
     """Each contender's median milliseconds per call. They take turns, so that noise hits all alike.
 
     The first call of a turn is not counted: it compiles, or finds its memory cold after the others' turns.
+    After `patience` seconds of samples, a slow contender gets no more turns.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            if sum(samples[name]) > PATIENCE:
+            if sum(samples[name]) > patience:
                 continue
             time.sleep(turn / 6)  # the previous contender's threads stop spinning
             run()

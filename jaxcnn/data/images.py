@@ -48,6 +48,11 @@ def read_image(path: str | os.PathLike[str], *, at_least: int | None = None) -> 
 
     With `at_least`, a JPEG is decoded at 1/2, 1/4 or 1/8 scale if both sides stay that long, which is faster.
     """
+    return np.array(decode(path, at_least))
+
+
+def decode(path: str | os.PathLike[str], at_least: int | None) -> "Image":
+    """`read_image`, as a Pillow image."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"it has more than {MAX_PIXELS:,} pixels. Scale it down"
@@ -60,7 +65,7 @@ def read_image(path: str | os.PathLike[str], *, at_least: int | None = None) -> 
                     image.draft(None, (at_least, at_least))
                 _scale_transparent_colour(image)
                 ImageOps.exif_transpose(image, in_place=True)
-                return np.array(_rgb(image))
+                return _rgb(image)
         except Image.DecompressionBombError:
             raise ValueError(too_large) from None
         except UnidentifiedImageError:

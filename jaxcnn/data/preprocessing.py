@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcnn.data.images import MAX_PIXELS, read_image, reading
+from jaxcnn.data.images import MAX_PIXELS, decode, reading
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 
 _CHOICES = {
@@ -80,29 +80,20 @@ class Preprocessing:
         """One example from an image file. `draft`, for training only, decodes a large JPEG at less cost."""
         # Twice the final size leaves the filter enough pixels to hide the difference.
         at_least = math.ceil(2 * max(self.shape) / self.crop_pct) if draft else None
-        image = read_image(path, at_least=at_least)
+        picture = decode(path, at_least)
         with reading(path):
-            return self.resize(image)
+            return self._fitted(picture)
 
     def resize(self, image: np.ndarray) -> np.ndarray:
         """One example from a `uint8` image of any size: greyscale, RGB or RGBA."""
         from PIL import Image
 
-        if not self.takes_images:
-            raise JaxcnnError(f"this model takes arrays of shape {self.shape}, not images. Pass an array.")
         if image.dtype != np.uint8 or not _is_picture(image.shape):
             raise self._misfit(image)
         picture = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
         if picture.mode == "RGBA":
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-        picture = picture.convert("L" if self.shape[-1] == 1 else "RGB")
-        height, width = self._resized_size(picture.height, picture.width)
-        top, left = round((height - self.shape[0]) / 2), round((width - self.shape[1]) / 2)
-        if height * width > MAX_PIXELS:
-            raise JaxcnnError(f"an image of shape {image.shape} is too thin to resize. Crop it first.")
-        picture = picture.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        pixels = np.asarray(picture.crop((left, top, left + self.shape[1], top + self.shape[0])))
-        return self._cast(pixels.reshape(self.shape))
+        return self._fitted(picture)
 
     def prepare(self, inputs: Any) -> np.ndarray:
         """A batch for `normalise` from a batch, one example, an image file, or a list of examples or files.
@@ -138,6 +129,21 @@ class Preprocessing:
         white = self.white or 1
         mean, std = (np.array(v, ndmin=batch.ndim) * white for v in (self.mean, self.std))
         return (jnp.asarray(batch, jnp.float32) - mean.astype(np.float32)) * (1 / std).astype(np.float32)
+
+    def _fitted(self, picture: Any) -> np.ndarray:
+        from PIL import Image
+
+        if not self.takes_images:
+            raise JaxcnnError(f"this model takes arrays of shape {self.shape}, not images. Pass an array.")
+        if picture.mode != (mode := "L" if self.shape[-1] == 1 else "RGB"):
+            picture = picture.convert(mode)
+        height, width = self._resized_size(picture.height, picture.width)
+        top, left = round((height - self.shape[0]) / 2), round((width - self.shape[1]) / 2)
+        if height * width > MAX_PIXELS:
+            raise JaxcnnError(f"an image of size {picture.size} is too thin to resize. Crop it first.")
+        picture = picture.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        pixels = np.asarray(picture.crop((left, top, left + self.shape[1], top + self.shape[0])))
+        return self._cast(pixels.reshape(self.shape))
 
     def _resized_size(self, height: int, width: int) -> tuple[int, int]:
         if (height, width) == self.shape[:2]:  # as in `prepare`, so that a file and its array agree

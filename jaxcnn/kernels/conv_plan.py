@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxcnn.kernels import lookahead, winograd
+from jaxcnn.kernels import lookahead, stamps, winograd
 from jaxcnn.kernels.boxes import Reach
 from jaxcnn.kernels.bridge import ABSENT, launch
 from jaxcnn.kernels.convolve import INPUTS, TAPS, Plan, convolve
@@ -16,6 +16,7 @@ from jaxcnn.kernels.epilogue import MOMENTS, SUMS, Epilogue, Steps, unpack
 from jaxcnn.kernels.expand import SHORTEST_LINE, Expansion
 from jaxcnn.kernels.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, Weights, table
 from jaxcnn.kernels.host import LANES, Scratch, ceil_div, even_piece, is_far, round_up, spread
+from jaxcnn.kernels.normalise import activation_grad
 from jaxcnn.kernels.reduce import join_moments, sum_rows
 from jaxcnn.kernels.taps import Taps, backward_taps, forward_taps, reaches, simplified, tap_cells
 from jaxcnn.kernels.tiling import Work
@@ -56,6 +57,12 @@ def conv_input_grad(
     If that input was the epilogue of an array, `before`, the results are those of `activation_grad`.
     The last result is a zero, by which other work can be made to wait for this.
     """
+    is_plain = groups == 1 and not winograd.pays(window, y.shape[-1], weights.shape[-2], len(y))
+    if is_plain and stamps.pays(window, weights.shape, len(y)):
+        narrow, reshaped = stamps.stamping(window, weights)
+        parts, zero = conv_input_grad(y, reshaped, narrow, 1)
+        plain = stamps.add_stamps(parts, window)
+        return [*activation_grad(before[0], plain, before[1]), zero] if before else [plain, zero]
     x, epilogue = before or (ABSENT, None)
     steps, vectors, _ = unpack(epilogue)
     after = steps._replace(undo=before is not None)

@@ -52,8 +52,8 @@ def unpack(epilogue: Epilogue | None) -> tuple[Steps, ArrayLike, ArrayLike]:
 
 @inline
 def ahead(pitch: int) -> int:
-    """How far to prefetch: a whole number of rows, and at least the next block."""
-    return pitch * max(BLOCK, AHEAD // pitch)
+    """How far to prefetch: at least to the next block."""
+    return max(pitch * BLOCK, AHEAD)
 
 
 @routine
@@ -63,6 +63,10 @@ def copy_rows(
     distance = ahead(source_pitch)
     if source_pitch == target_pitch == length:
         rows, length = 1, rows * length
+    elif target_pitch == length < LANES:  # masks are slow, so a row spills into the next, which overwrites it
+        for row in range(rows):
+            store(target + row * length, load(source + row * source_pitch, length), (rows - row) * length)
+        return
     for _ in range(rows):
         for c in range(0, length, LANES):
             prefetch(source + (distance + c))

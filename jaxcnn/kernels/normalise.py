@@ -42,9 +42,14 @@ def pass_over(
     )  # fmt: skip
 
 
+def _may_overwrite(rows: Rows) -> bool:
+    """In place, a row's first load would wait for the partial store that ends the row before."""
+    return rows.channels % LANES == 0
+
+
 def _run(source: Array, steps: Steps, operands: list[ArrayLike], totals: int) -> list[Array]:
     rows = Rows.of(source)
-    in_place = steps.undo and not steps.discard
+    in_place = steps.undo and not steps.discard and _may_overwrite(rows)
     bypass = is_far(source.shape, rows.channels) and not in_place
     plan = Plan(rows, steps._replace(channels=rows.channels, bypass=bypass))
     shapes = [(0,) if steps.discard else source.shape, (rows.tasks, totals, rows.channels)]
@@ -120,9 +125,8 @@ def normalise_grad(inner: Array, gain: Array, moments: MomentsGrad | None, spend
     """
     if moments is None:
         return inner * gain.reshape((1,) * (inner.ndim - 1) + gain.shape)  # XLA drops a gain of one
-    plan, arrays = (
-        GradientPlan(Rows.of(inner), spends_x),
-        [moments.x, inner] if spends_x else [inner, moments.x],
-    )
-    operands = [*arrays, jnp.stack([gain, *moments[1:]])]
-    return launch(undo_normalising, plan, operands, [inner.shape], tasks=plan.rows.tasks, in_place=True)[0]
+    rows, arrays = Rows.of(inner), [moments.x, inner] if spends_x else [inner, moments.x]
+    plan, operands = GradientPlan(rows, spends_x), [*arrays, jnp.stack([gain, *moments[1:]])]
+    return launch(
+        undo_normalising, plan, operands, [inner.shape], tasks=rows.tasks, in_place=_may_overwrite(rows)
+    )[0]

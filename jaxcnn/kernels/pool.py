@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcnn.kernels.boxes import three_axes
+from jaxcnn.kernels.boxes import clear, three_axes
 from jaxcnn.kernels.bridge import ABSENT, kernel, launch
 from jaxcnn.kernels.epilogue import Epilogue, Steps, apply_rows, copy_rows, unpack
 from jaxcnn.kernels.host import CACHE, LANES, ceil_div, is_far, round_up
-from jaxcnn.kernels.memory import Floats, Ints, address_of, at, routine
+from jaxcnn.kernels.memory import Floats, Ints, address_of, at, inline
 from jaxcnn.kernels.normalise import MomentsGrad, through_moments
 from jaxcnn.kernels.taps import forward_taps
 from jaxcnn.kernels.vector import load, prefetch, splat, store, where
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     steps: Steps
 
 
-@routine
+@inline
 def link_line(plan: Plan, line: int, starts: Ints, offsets: Ints, taps: Ints, found: Ints) -> int:
     """List the (offset, tap) of each line that this line is linked to, and return the list's length."""
     image, d, h = line // (plan.depth * plan.height), line // plan.height % plan.depth, line % plan.height
@@ -126,13 +126,10 @@ def route_to_maxima(
     found, has_moments = at(address_of(scratch + width * pitch), Ints), plan.has_moments
     for line in range(task * plan.share, min((task + 1) * plan.share, plan.lines)):
         here = line * width * channels
-        for w in range(width):
+        clear(scratch, 0 if has_moments else width * pitch)
+        for w in range(width * has_moments):
             for c in range(0, channels, LANES):
-                value = splat(0)
-                if has_moments:
-                    value = through_moments(
-                        x + (here + w * channels + c), vectors + c, channels, channels - c
-                    )
+                value = through_moments(x + (here + w * channels + c), vectors + c, channels, channels - c)
                 store(scratch + (w * pitch + c), value)
         for i in range(0, link_line(plan, line, starts, offsets, taps, found), 2):
             for j in range(plan.window):

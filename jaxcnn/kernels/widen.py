@@ -22,18 +22,24 @@ def _widened(axis: Taps, positions: int) -> Taps:
     return Taps(axis.source, axis.target, axis.stride * positions, 1, [0] * len(offsets), offsets)
 
 
+def tile_cost(columns: int) -> float:
+    """In vectors. A tile one vector wide waits for its loads."""
+    return max(ceil_div(columns, LANES), 1.5)
+
+
+def cost_of_run(axis: Taps, channels: int, pixels: int) -> float:
+    """The vector multiply-adds of a line, for each input channel and each tap of the other axes."""
+    if pixels == 1:
+        return axis.target * len(axis.offsets) / axis.period * tile_cost(channels)
+    taps = len(_widened(axis, pixels // axis.period).offsets)
+    return ceil_div(axis.target, pixels) * taps * tile_cost(pixels * channels)
+
+
 def best_run(axis: Taps, channels: int, whole: bool = False) -> int:
     """How many pixels should share a position; if `whole`, with none left over."""
-
-    def cost(pixels: int) -> float:
-        if pixels == 1:
-            return axis.target * len(axis.offsets) / axis.period * 1.5
-        vectors = max(ceil_div(pixels * channels, LANES), 1.5)  # a tile one vector wide waits for its loads
-        return ceil_div(axis.target, pixels) * len(_widened(axis, pixels // axis.period).offsets) * vectors
-
     most = 2 * LANES // channels if 2 * channels <= LANES else 1
     runs = [run for run in range(axis.period, most + 1, axis.period) if not (whole and axis.target % run)]
-    return min([1, *runs], key=cost)
+    return min([1, *runs], key=lambda run: cost_of_run(axis, channels, run))
 
 
 def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> tuple[Taps, Array]:

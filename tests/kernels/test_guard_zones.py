@@ -9,7 +9,7 @@ import scipy.special
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxcnn.kernels import winograd
+from jaxcnn.kernels import stamps, winograd
 from jaxcnn.window import Window
 
 many = settings(max_examples=10 * settings.default.max_examples)
@@ -116,8 +116,16 @@ def assert_sums(sums, cotangent, weights):
 @example(Window.over((3, 3), 1, 1, 0, 1), 2, 600, 700)
 @example(Window.over((40, 40), 1, 2, 0, 1), 9, 128, 256)
 @example(Window.over((28, 28), 5, 1, 2, 1), 40, 1, 6)
+@example(Window((), (), (), (), ()), 37, 50, 3)
 def test_dense_convolution(between_guards, window, batch, inputs, outputs):
     check_convolution(between_guards, window, batch, 1, inputs, outputs)
+
+
+@many
+@given(windows().filter(lambda w: w.dilation[-1] == 1), st.integers(1, 3), st.integers(1, 8), channel_counts)
+def test_stamps(between_guards, window, batch, inputs, outputs):
+    with mock.patch.object(stamps, "pays", lambda window, *_: window.size[-1] > 1):
+        check_convolution(between_guards, window, batch, 1, inputs, outputs)
 
 
 @many
