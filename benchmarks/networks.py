@@ -74,7 +74,7 @@ def training(names: Sequence[str], compile: bool) -> None:
 
 
 def inference(names: Sequence[str], compile: bool) -> None:
-    """A forward pass in float32, at batches 1 and 16. The peers freeze their weights, so jit closes over ours."""
+    """A forward pass in float32, at batches 1 and 16. Like the peers, jit takes the weights as constants."""
     table = Table("inference", ["jaxcnn", "weights as arguments"], ["PyTorch", "ONNX Runtime"])
     for name in names or LARGE:
         for size in (1, 16):

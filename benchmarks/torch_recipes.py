@@ -104,7 +104,8 @@ def finetune(folder: Path, config) -> None:
             images, config["train"]["batch_size"], bool(augment), drop_last=bool(augment)
         )
 
-    batches = loader("train", is_training=True, scale=(1 - config["augment"]["crop"], 1), color_jitter=0)
+    crop, jitter = config["augment"]["crop"], config["augment"]["jitter"]
+    batches = loader("train", is_training=True, scale=(1 - crop, 1), color_jitter=jitter)
     model.reset_classifier(len(batches.dataset.classes))
     rates, backbone = config["optimizer"], [p for name, p in model.named_parameters() if "fc." not in name]
     groups = [{"params": backbone, "lr": rates["backbone_learning_rate"]}, {"params": model.fc.parameters()}]
