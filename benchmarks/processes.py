@@ -39,11 +39,12 @@ def commands(data: dict[str, str | None]) -> None:
 
 
 def memory(names: Sequence[str]) -> None:
-    """How far a process's peak rises past its imports, the compiler's memory included."""
+    """How far a process's peak rises past its imports; and that less the fixed costs, found at batch 2."""
     table = Table("peak memory", ["jaxcnn"], ["PyTorch"], "MB")
     for name in names or [*SOME, "resnet50"]:
-        table.add(name, {library: probe(library, name)["memory"] for library in ("jaxcnn", "PyTorch")})
-    table.close()
+        whole = {library: probe(library, name)["memory"] for library in ("jaxcnn", "PyTorch")}
+        table.add(name, whole)
+        table.add(f"{name}, less batch 2", {key: whole[key] - probe(key, name, 2)["memory"] for key in whole})
     for name, sizes in {"resnet20": (128, 640, 1280), "sweep": (16, 256)}.items():
         print(name, {size: f"{probe('jaxcnn', name, size)['memory']:.0f} MB" for size in sizes})
 

@@ -109,6 +109,6 @@ def epochs_of(model, data, batch_size: int) -> Callable[[], object]:
         if error := done.get():
             raise error
 
-    threading.Thread(target=fit, daemon=True).start()
-    weakref.finalize(run, go.put, True).atexit = False
+    (thread := threading.Thread(target=fit, daemon=True)).start()
+    weakref.finalize(run, lambda: go.put(True) or thread.join())
     return run
