@@ -166,17 +166,9 @@ def convolve(
         expect_box(lookahead, 2, y + first, view, box, columns)
     expect_box(lookahead, 3, x, plan.source, box + 1, expanded or count)
     gather(
-        x,
-        plan.source,
-        box,
-        count,
-        copy,
-        plan.pitch,
-        plan.before,
-        vectors_before + first_input,
-        plan.expansion,
-        scratch,
-    )
+        x, plan.source, box, count, copy, plan.pitch, plan.before, vectors_before + first_input,
+        plan.expansion, scratch,
+    )  # fmt: skip
 
     # The sums of a run lie side by side, so a row of them overlaps the spare lanes of the row before.
     pitch = plan.columns if plan.run == 1 else columns

@@ -129,58 +129,25 @@ def correlate(
         expect_box(lookahead, 0, x + first_input, plan.source, box + 1, count)
         expect_box(lookahead, 1, y + first_output, plan.target, box + 1, columns)
         gather(
-            x + first_input,
-            plan.source,
-            box,
-            count,
-            copy,
-            plan.pitch,
-            plan.before,
-            vectors + first_input,
-            plan.expansion,
-            scratch,
-        )
+            x + first_input, plan.source, box, count, copy, plan.pitch, plan.before,
+            vectors + first_input, plan.expansion, scratch,
+        )  # fmt: skip
         if plan.use_winograd:
             gather(
-                y + first_output,
-                plan.target,
-                box,
-                columns,
-                scratch + plan.tiles,
-                plan.columns,
-                plan.plain,
-                y,
-                plan.expansion,
-                scratch,
-            )
+                y + first_output, plan.target, box, columns, scratch + plan.tiles, plan.columns,
+                plan.plain, y, plan.expansion, scratch,
+            )  # fmt: skip
             add_by_winograd(
-                plan,
-                scratch,
-                copy + plane * plan.plane_step,
-                corners,
-                positions,
-                rows,
-                depths,
-                inputs,
-                columns,
-                accumulate,
-                lookahead,
-            )
+                plan, scratch, copy + plane * plan.plane_step, corners, positions, rows, depths,
+                inputs, columns, accumulate, lookahead,
+            )  # fmt: skip
         else:
             for j in range(0, columns, PANEL):
                 panel, width = panels + packed(j, plan.panel_size), min(PANEL, columns - j)
                 gather(
-                    y + (first_output + j),
-                    plan.target,
-                    box,
-                    width,
-                    panel,
-                    pitch,
-                    plan.plain,
-                    y,
-                    plan.expansion,
-                    scratch,
-                )
+                    y + (first_output + j), plan.target, box, width, panel, pitch, plan.plain, y,
+                    plan.expansion, scratch,
+                )  # fmt: skip
             multiply(
                 copy, rows, inputs * plan.taps, corners, positions, panels, plan.panel_size, pitch,
                 sums, plan.columns, columns, accumulate, plan.depthwise, lookahead,

@@ -127,6 +127,5 @@ def normalise_grad(inner: Array, gain: Array, moments: MomentsGrad | None, spend
         return inner * gain.reshape((1,) * (inner.ndim - 1) + gain.shape)  # XLA drops a gain of one
     rows, arrays = Rows.of(inner), [moments.x, inner] if spends_x else [inner, moments.x]
     plan, operands = GradientPlan(rows, spends_x), [*arrays, jnp.stack([gain, *moments[1:]])]
-    return launch(
-        undo_normalising, plan, operands, [inner.shape], tasks=rows.tasks, in_place=_may_overwrite(rows)
-    )[0]
+    in_place = _may_overwrite(rows)
+    return launch(undo_normalising, plan, operands, [inner.shape], tasks=rows.tasks, in_place=in_place)[0]

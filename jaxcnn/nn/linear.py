@@ -12,11 +12,11 @@ from jaxcnn.checks import check_count
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
 from jaxcnn.nn.layer import BuiltIn, Tree, require
-from jaxcnn.ops.convolution import Convolution, flipped, with_padding
+from jaxcnn.ops.convolution import MATRIX_PRODUCT, Convolution, flipped, with_padding
 from jaxcnn.ops.fusion import Chain
 from jaxcnn.ops.operands import floating
 from jaxcnn.ops.pointwise import per_channel
-from jaxcnn.window import Padding, PerAxis, Shape, Window, per_axis, spatial_shape
+from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,6 +172,4 @@ class Dense(Weighted):
             )
         if len(x.shape) != 2:
             return self.biased(params, Chain(jnp.matmul(*self.operands(params, x.value())))), state
-        return self.biased(
-            params, x.convolve(Convolution(Window((), (), (), (), ()), 1), kernel, train)
-        ), state
+        return self.biased(params, x.convolve(MATRIX_PRODUCT, kernel, train)), state

@@ -73,9 +73,8 @@ def with_padding(op: "Convolution", x: Array, mode: Any) -> tuple["Convolution",
         sources = np.pad(np.arange(n), (low, high), mode)
         before, after = (jnp.take(x, part, axis, mode="clip") for part in (sources[:low], sources[low + n :]))
         x = jnp.concatenate([before, x, after], axis)
-    return Convolution(
-        Window.over(window.padded, window.size, window.stride, 0, window.dilation), op.groups
-    ), x
+    valid = Window.over(window.padded, window.size, window.stride, "valid", window.dilation)
+    return Convolution(valid, op.groups), x
 
 
 def conv_transpose(
@@ -138,8 +137,7 @@ class Convolution(Op):
 
     `sum(conv(x, kernel) * y)` is linear in each of its three arrays. This op is its derivative by one of
     them, given the other two, so the three cases are each other's transposes. The operands are
-    `(x, kernel)` for OUTPUT, `(y, kernel)` for INPUT and `(x, y)` for KERNEL. A window of no axes
-    makes it a matrix product.
+    `(x, kernel)` for OUTPUT, `(y, kernel)` for INPUT and `(x, y)` for KERNEL.
     """
 
     window: Window
@@ -201,9 +199,8 @@ class Convolution(Op):
         """All three cases as one `lax.conv_general_dilated` each."""
         window, groups = self.window, self.groups
         if not window.size:
-            return jnp.einsum(
-                {OUTPUT: "ni,io->no", INPUT: "no,io->ni", KERNEL: "ni,no->io"}[self.solve_for], a, b
-            )
+            formulas = {OUTPUT: "ni,io->no", INPUT: "no,io->ni", KERNEL: "ni,no->io"}
+            return jnp.einsum(formulas[self.solve_for], a, b)
         space, last = tuple(range(1, a.ndim - 1)), a.ndim - 1
         # A layout lists the axes that serve as batch (or output feature), as feature, and as space.
         image, weights = (0, last, *space), (last, last - 1, *range(last - 1))
@@ -239,3 +236,6 @@ class Convolution(Op):
             a, b, dimension_numbers=lax.ConvDimensionNumbers(image, weights, image), **settings
         )
         return jnp.moveaxis(lax.optimization_barrier(result), 0, -2)
+
+
+MATRIX_PRODUCT = Convolution(Window((), (), (), (), ()), groups=1)  # a window of no axes

@@ -1,9 +1,8 @@
 """Fusion: collect the steps from a convolution to a pool, and run them in few passes over memory."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -11,14 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcnn import kernels
 from jaxcnn.errors import ShapeError
 from jaxcnn.ops.convolution import Convolution
-from jaxcnn.ops.gradient import OpWithGradient
+from jaxcnn.ops.fused import PointwiseAndConvolution, Stages
 from jaxcnn.ops.operands import floating
 from jaxcnn.ops.pointwise import Moments, Pointwise, per_channel, pooled
 from jaxcnn.ops.pooling import max_pool
-from jaxcnn.ops.primitive import Arrays, Op, Sparse, chosen_backend
+from jaxcnn.ops.primitive import Arrays, chosen_backend
 from jaxcnn.window import Shape, Window, per_axis
 
 NEVER_DECREASING = ("identity", "relu", "relu6")
@@ -41,7 +39,7 @@ def without_rounding_on_cpu(function: Callable[[Array], Any], x: Array) -> Any:
 class Chain:
     """An array that is not computed yet: `activation(normalise(conv(x) + bias) + residual)`.
 
-    `x` may first go through the chain `before`, whose own `x` it is. Any step may be absent. Each method adds
+    `x` may first go through the steps of another chain, `before`. Any step may be absent. Each method adds
     one; where that would be out of order, it computes what it has and starts a new chain.
     """
 
@@ -87,9 +85,8 @@ class Chain:
         before = None
         if self._has_pointwise_steps and self.residual is None and not self._is_per_example:
             if train:
-                before = dataclasses.replace(
-                    self, x=floating(self._convolved()[0])[0], conv=None, before=None
-                )
+                (x,) = floating(self._convolved()[0])
+                before = dataclasses.replace(self, x=x, conv=None, before=None)
             elif self.conv and not self.before and self.conv[0].feeds(op, kernel.shape):
                 before = self
         (x,) = floating(before.x if before else self.value())
@@ -146,9 +143,8 @@ class Chain:
         never_empty = all(max(pair) < size and dilation == 1 for pair, size, dilation in pads)
         commutes = self.residual is None and self.pointwise.activation in NEVER_DECREASING
         if self._has_pointwise_steps and commutes and never_empty and not self._is_per_example:
-            return dataclasses.replace(
-                self, pointwise=dataclasses.replace(self.pointwise, pool=window)
-            ).value()
+            pooling = dataclasses.replace(self.pointwise, pool=window)
+            return dataclasses.replace(self, pointwise=pooling).value()
         return max_pool(
             self.value(), window.size, stride=window.stride, padding=window.padding, dilation=window.dilation
         )
@@ -191,72 +187,3 @@ class Chain:
             return list(self.norm)
         zeros = jnp.zeros(self.shape[-1], jnp.promote_types(self.x.dtype, jnp.float32))
         return [zeros, zeros, zeros + 1, zeros + 1, zeros if self.bias is None else self.bias]
-
-
-@dataclasses.dataclass(frozen=True)
-class Stages(Op):
-    """A `Convolution` and its `Pointwise` in one pass, perhaps after another pair whose first `feeds` it.
-
-    Each op takes the last one's result and its count of further arguments. Differentiation takes them apart,
-    since it needs the arrays between them.
-    """
-
-    ops: tuple[Any, ...]
-    counts: tuple[int, ...]
-
-    def define(self, *args: Array) -> Arrays:
-        return functools.reduce(lambda x, stage: stage[0].define(x[0], *stage[1]), self._paired(args), args)
-
-    def differentiable(self, *args: Array) -> Arrays:
-        return functools.reduce(lambda x, stage: stage[0](x[0], *stage[1]), self._paired(args), args)
-
-    def kernel(self, *args: Array) -> Arrays:
-        *first, (conv, (kernel,)), (pointwise, rest) = self._paired(args)
-        options: dict[str, Any] = {"after": pointwise.epilogue(*rest)}
-        if first:
-            (_, (expansion,)), (pointwise, rest) = first
-            options |= {"expansion": expansion, "before": pointwise.epilogue(*rest)}
-        return kernels.conv(args[0], kernel, conv.window, conv.groups, **options)
-
-    def _paired(self, args: Arrays) -> list[tuple[Any, Arrays]]:
-        rest = iter(args[1:])
-        return [(op, list(itertools.islice(rest, n))) for op, n in zip(self.ops, self.counts, strict=True)]
-
-
-@dataclasses.dataclass(frozen=True)
-class PointwiseAndConvolution(OpWithGradient):
-    """(x, kernel, the pointwise op's vectors) -> conv(pointwise(x)); if `measure`, its moments are notes."""
-
-    pointwise: Pointwise | None
-    conv: Convolution
-    measure: bool
-
-    def define(self, *args: Array) -> Arrays:
-        (y,) = self.differentiable(*args)
-        return [y, *Moments().define(y)] if self.measure else [y]
-
-    def differentiable(self, *args: Array) -> Arrays:
-        x, kernel, *vectors = args
-        return self.conv(self.pointwise(x, *vectors)[0] if self.pointwise else x, kernel)
-
-    def kernel(self, *args: Array) -> Arrays:
-        x, kernel, *vectors = args
-        epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
-        window, groups = self.conv.window, self.conv.groups
-        return kernels.conv(x, kernel, window, groups, before=epilogue, measure=self.measure)
-
-    def gradient_kernel(
-        self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
-    ) -> Sparse:
-        x, kernel, *vectors = args
-        epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
-        window, groups = self.conv.window, self.conv.groups
-        d_kernel = kernels.conv_kernel_grad(x, cotangent, window, groups, epilogue)
-        *found, zero = kernels.conv_input_grad(cotangent, kernel, window, groups, epilogue and (x, epilogue))
-        if moving[0]:  # unless an update in place must follow this last use of the kernel, XLA copies it
-            d_kernel += zero
-        if self.pointwise:
-            found = self.pointwise.gradient_before_activation(
-                [x, *vectors], [], found[0], found[1], spends_x=False
-            )
-        return [found[0], d_kernel, *found[1:]]

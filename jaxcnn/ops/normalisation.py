@@ -58,9 +58,8 @@ class LayerNorm(OpWithGradient):
         x, *vectors = args
         mean, offset, variance = moments_over(x, (x.ndim - 1,))
         scale, bias = (lax.expand_dims(vector, range(x.ndim - 1)) for vector in vectors)
-        return [
-            ((precise(x) - mean - offset) * lax.rsqrt(variance + self.eps) * scale + bias).astype(x.dtype)
-        ]
+        standard = (precise(x) - mean - offset) * lax.rsqrt(variance + self.eps)
+        return [(standard * scale + bias).astype(x.dtype)]
 
     def kernel(self, *args: Array) -> Arrays:
         return [kernels.layer_norm(*args, self.eps)]

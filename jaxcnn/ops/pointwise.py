@@ -133,9 +133,8 @@ class Pointwise(OpWithGradient):
             mean, offset, variance = pooled(Moments().define(x), self.group)
         gain = scale * lax.rsqrt(variance + self.eps)
         mean, offset, gain, bias = (lax.expand_dims(v, range(x.ndim - 1)) for v in (mean, offset, gain, bias))
-        y = sum(
-            (r.astype(gain.dtype) for r in residual), (x.astype(gain.dtype) - mean - offset) * gain + bias
-        )
+        y = (x.astype(gain.dtype) - mean - offset) * gain + bias
+        y = sum((r.astype(gain.dtype) for r in residual), y)
         y = ACTIVATIONS[self.activation](y).astype(x.dtype)
         if self.pool is None:
             return [y]
@@ -179,12 +178,5 @@ class Pointwise(OpWithGradient):
             d_x = kernels.normalise_grad(inner, gain, through_moments, spends_x)
         else:
             d_x = kernels.max_pool_grad(inner, notes[1], self.pool, gain, through_moments)
-        return [
-            d_x,
-            d_mean,
-            d_mean,
-            d_variance,
-            weighted * jnp.sqrt(precision),
-            total,
-            *[inner] * len(residual),
-        ]
+        d_scale = weighted * jnp.sqrt(precision)
+        return [d_x, d_mean, d_mean, d_variance, d_scale, total, *[inner] * len(residual)]

@@ -49,6 +49,10 @@ def test_per_example_norms_match_reference(batch, sizes, groups, width, size):
     assert_agree(normalise, args, args, args[0])
 
 
+def test_group_norm_of_vectors():
+    assert_agree(lambda lib, *args: lib.group_norm(*args, groups=2), *normal((3, 10), 10, 10))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_mean_of_ten_thousand_leaves_the_spread_right(backend):
     x, scale, bias = normal((16, 12, 12, 8), 8, 8)
