@@ -139,5 +139,5 @@ def operators(seed: int, count: int) -> None:
     )
     for index in range(count):
         case = draw(KINDS[index % len(KINDS)], chance)
-        table.add(describe(**case), interleave(contenders(**case), rounds=6, turn=0.04))
+        table.add(describe(**case), interleave(contenders(**case), rounds=3, turn=0.08))
     table.close()
