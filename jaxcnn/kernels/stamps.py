@@ -6,7 +6,7 @@ of that run. The second adds up the stamps along each line, where they overlap.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -50,7 +50,7 @@ def pays(window: Window, weights: Shape, batch: int) -> bool:
 def stamping(window: Window, weights: Array) -> tuple[Window, Array]:
     """The convolution whose gradient by the input is the stamps."""
     last = {"input": window.output[-1], "size": 1, "stride": 1, "dilation": 1, "padding": (0, 0)}
-    fields = {name: (*getattr(window, name)[:-1], value) for name, value in last.items()}
+    fields: Any = {name: (*getattr(window, name)[:-1], value) for name, value in last.items()}
     return dataclasses.replace(window, **fields), weights.reshape(*fields["size"], -1, weights.shape[-1])
 
 
