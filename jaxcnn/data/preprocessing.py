@@ -78,7 +78,9 @@ class Preprocessing:
 
     def read(self, path: str | os.PathLike[str], *, draft: bool = False) -> np.ndarray:
         """One example from an image file. `draft`, for training only, decodes a large JPEG at less cost."""
-        at_least = math.ceil(max(self.shape) / self.crop_pct) if draft else None
+        # Twice the final size leaves the filter enough pixels to hide the difference. Stored runs hold a
+        # fingerprint of the decoded pixels, so another scale would keep them from resuming.
+        at_least = math.ceil(2 * max(self.shape) / self.crop_pct) if draft else None
         picture = decode(path, at_least)
         with reading(path):
             return self._fitted(picture)
