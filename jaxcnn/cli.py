@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 RUNS = Path("runs")
 MATRIX_CLASSES = 30  # a larger confusion matrix fits no screen
+_LESS_MEMORY = "Use a smaller batch (--batch-size, train.batch_size) or smaller images (data.size)."
 
 app = typer.Typer(
     help="Train, evaluate and use convolutional networks.",
@@ -44,7 +45,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="jaxcnn")
     except (JaxcnnError, OSError) as error:
-        print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        _complain(error)
+        sys.exit(1)
+    except (MemoryError, RuntimeError, ValueError) as error:
+        # XLA has no class for this, and raises either of the last two.
+        if not isinstance(error, MemoryError) and not re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", str(error)
+        ):
+            raise
+        cause = str(error).partition("\n")[0] or "no more could be allocated"
+        _complain(f"out of memory ({cause}). {_LESS_MEMORY}")
         sys.exit(1)
 
 
@@ -146,13 +156,15 @@ def export(model: Model, file: Annotated[Path, Argument(help="The file to write.
 
 def _run(command: str, file: Path | None, out: Path | None, resume: bool, overrides: Sequence[str]) -> None:
     from jaxcnn import config
+    from jaxcnn.models.storage import local_path
 
+    out = out and local_path(out)
     name = file.stem if file else "demo" if command == "train" else command
     if resume:
-        out = (out or _last_run(file, name)).expanduser()
+        out = out or _last_run(file, name)
         file = file or next(out.glob("config.toml"), None)
     settings = config.read(file, overrides)
-    folder = out.expanduser() if out else _new_run(name)
+    folder = out or _new_run(name)
     print(printable(f"Training on {settings.data.path}, in {folder}"), flush=True)
     try:
         if command == "train":
@@ -170,6 +182,10 @@ def _run(command: str, file: Path | None, out: Path | None, resume: bool, overri
             with contextlib.suppress(OSError):
                 folder.rmdir()  # succeeds only if nothing was written
     print(printable(f"The model is in {folder / 'model'}"))
+
+
+def _complain(error: object) -> None:
+    print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
 
 
 def _open(name: str) -> "Trained":

@@ -146,6 +146,9 @@ def test_summary(model):
         ("train --set epochs=3", "Did you mean 'train.epochs'"),
         ("train --set train.epochs", "has no value"),
         ("train --resume", "--out"),
+        ("train tiny.toml --out gs://bucket/run", "gs://bucket/run is a URL"),
+        ("train tiny.toml --set data.path=gs://bucket/photos", "is a URL"),
+        ("export runs/tiny-1 s3://bucket/tiny.jax", "is a URL"),
         ("train missing.toml", "missing.toml"),
         ("train photos", "Name a TOML file"),
         ("train tiny.toml --set sweep.seeds=2", "jaxcnn sweep"),
@@ -166,6 +169,13 @@ def test_a_mistake_gives_a_message_and_leaves_nothing(arguments, message):
     status, output = command(*arguments.split())
     assert (status, message in output) == (1, True), output
     assert set(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize("library", [np, jax.numpy])
+def test_running_out_of_memory_gives_a_message(library, monkeypatch):
+    monkeypatch.setattr(jaxcnn.models, "open_model", lambda *_: library.zeros((2**30, 2**30), "uint8") + 1)
+    status, output = command("predict", "runs/tiny-1", "photos")
+    assert (status, "out of memory" in output, "--batch-size" in output) == (1, True, True)
 
 
 def test_the_module_runs_as_a_command():

@@ -12,6 +12,7 @@ import pydantic
 from jaxcnn.config.schema import Config, Sweep
 from jaxcnn.data.named import NAMES
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.models.storage import local_path
 
 MAX_BYTES = 2**20
 _KEYS = list(Config(sweep=Sweep()).flat())
@@ -29,7 +30,7 @@ def read(path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = 
     >>> read(overrides=["optimizer.learning_rate=1e-2"]).optimizer.learning_rate
     0.01
     """
-    tables = {} if path is None else _parse(Path(path).expanduser())
+    tables = {} if path is None else _parse(local_path(path))
     for override in overrides:
         _apply(override, tables)
     return checked(tables)
@@ -72,7 +73,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 def _located(name: str, *folders: Path) -> str:
     """A path made absolute, so that a run's config works from anywhere. Other names stay as they are."""
-    candidates = [folder / os.path.expanduser(name) for folder in folders if name and name not in NAMES]
+    candidates = [folder / local_path(name) for folder in folders if name and name not in NAMES]
     return next((str(path.resolve()) for path in candidates if os.path.exists(path)), name)
 
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
 from jaxcnn import data, models, nn
 from jaxcnn.config import schema
 from jaxcnn.config.reading import read
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.models.storage import local_path
 from jaxcnn.training import Run, fit, folder, identity, make_optimizer
 
 # These change no result. The data and the starting weights may move: `fit` compares what they hold.
@@ -85,7 +85,7 @@ def _outputs(dataset: data.Dataset) -> int:
 
 def check_folder(config: schema.Config, out: str | os.PathLike[str] | None, kind: str, resume: bool) -> None:
     """Refuse, before the data is read, a folder that holds another "run" or "sweep"."""
-    if out is None or not ((path := Path(out).expanduser()) / f"{kind}.json").exists():
+    if out is None or not ((path := local_path(out)) / f"{kind}.json").exists():
         return
     if not resume:
         raise folder.already_there(path, kind)

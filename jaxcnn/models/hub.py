@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.models.storage import local_path
 
 
 def fetch(source: str | os.PathLike[str], name: str) -> Path:
     """The path of one of a checkpoint's files. A hub's is downloaded once, to the hub's own cache."""
-    folder = Path(source).expanduser()
+    folder = local_path(source)
     if folder.is_dir():
         if not (folder / name).is_file():
             raise JaxcnnError(_lacks(folder, name))

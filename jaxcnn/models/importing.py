@@ -2,7 +2,6 @@
 
 import functools
 import os
-from pathlib import Path
 
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import from_timm, from_transformers, storage
@@ -35,7 +34,7 @@ def pretrained(source: str | os.PathLike[str]) -> Trained:
 
 def open_model(source: str | os.PathLike[str]) -> Trained:
     """A saved model, a run's folder, another library's checkpoint folder, or a hub id."""
-    folder = Path(source).expanduser()
+    folder = storage.local_path(source)
     for candidate in (folder, folder / "model"):
         if (candidate / storage.MANIFEST).is_file():
             return load(candidate)

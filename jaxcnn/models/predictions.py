@@ -14,6 +14,7 @@ import numpy as np
 from jaxcnn.checks import check_count
 from jaxcnn.data import list_images
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.models.storage import local_path
 from jaxcnn.models.trained import Trained
 from jaxcnn.text import csv_cell, printable
 
@@ -64,7 +65,7 @@ def write_predictions(predictions: Iterable[Prediction], stream: TextIO, format:
 
 def _files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     files = []
-    for path in map(Path, paths):
+    for path in map(local_path, paths):
         if not path.exists():
             raise JaxcnnError(f"{path} does not exist. Give image files, or folders of them.")
         found = list_images(path) if path.is_dir() else [path]

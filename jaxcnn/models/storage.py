@@ -23,6 +23,18 @@ MANIFEST = "model.json"
 FORMAT = "jaxcnn-model"
 VERSION = 1
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")  # pathlib folds the two slashes; one letter is a drive
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A user's path, with `~` expanded. A URL is refused: it would name a local folder such as `gs:`."""
+    if _URL.match(text := os.fspath(path)):
+        url = re.sub(r":[/\\]+", "://", text, count=1)
+        raise JaxcnnError(
+            f"{url} is a URL, and jaxcnn reads and writes only local paths. Use a local folder and copy it "
+            "there or back, or mount the bucket (with gcsfuse or s3fs, say) and give the mounted path."
+        )
+    return Path(path).expanduser()
 
 
 def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -31,7 +43,7 @@ def write(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, Any
 
     # safetensors writes an array's memory as it lies, whatever its strides.
     weights = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
-    name = f"weights-{hashlib.sha256(weights).hexdigest()[:16]}.safetensors"
+    name = _named_by(hashlib.sha256(weights))
     manifest = json.dumps({"format": FORMAT, "version": VERSION, "weights": name, **description}, indent=1)
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +65,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     while True:
         manifest = _read_manifest(folder)
         try:
-            return manifest, read_weights(folder / manifest["weights"])
+            return manifest, _read_intact(folder / manifest["weights"])
         except FileNotFoundError:
             if _read_manifest(folder) == manifest:  # otherwise a new model was saved meanwhile
                 raise JaxcnnError(f"{folder} lacks {manifest['weights']}. Copy the whole folder.") from None
@@ -105,6 +117,17 @@ def _writing(path: Path) -> Iterator[None]:
         raise JaxcnnError(
             f"cannot write {path}: {error.strerror}. Nothing was replaced. Fix that, or use another path."
         ) from error
+
+
+def _named_by(digest: Any) -> str:
+    return f"weights-{digest.hexdigest()[:16]}.safetensors"
+
+
+def _read_intact(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file:
+        if _named_by(hashlib.file_digest(file, "sha256")) != path.name:
+            raise JaxcnnError(f"{path} is damaged: its content does not match its hash. Copy it again.")
+    return read_weights(path)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

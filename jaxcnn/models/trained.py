@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -55,6 +54,9 @@ class Trained:
         count = sum(map(np.size, jax.tree.leaves(self.params)))
         task = "no" if self.classes is None else len(self.classes)
         return f"Trained({count:,} parameters, {task} classes, inputs of shape {self.preprocessing.shape})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # no programs
 
     def logits(self, images: Any, batch_size: int | None = None) -> np.ndarray:
         """The raw outputs for a batch, one example, an image file, or a list of examples or files.
@@ -114,7 +116,7 @@ class Trained:
             "classes": self.classes,
             "model": layer_to_spec(self.model),
         }
-        storage.write(Path(folder).expanduser(), description, arrays)
+        storage.write(storage.local_path(folder), description, arrays)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a `jax.export` artifact for CPU, CUDA and TPU, which runs without jaxcnn.
@@ -122,13 +124,14 @@ class Trained:
         It holds the weights and the normalisation. It takes any number of examples of the preprocessing's
         shape and dtype, and gives their logits.
         """
+        path = storage.local_path(path)
         shape = *jax.export.symbolic_shape("batch"), *self.preprocessing.shape
         params, state = jax.device_get((self.params, self.state))  # so that the artifact names no device
         logits = jax.jit(lambda images: self._forward(params, state, images)[0])
         exported = jax.export.export(logits, platforms=("cpu", "cuda", "tpu"))(
             jax.ShapeDtypeStruct(shape, self.preprocessing.dtype)
         )
-        storage.replace_file(Path(path).expanduser(), exported.serialize())
+        storage.replace_file(path, exported.serialize())
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., tuple[Array, Array]]:
@@ -158,7 +161,7 @@ def load(
         model: the model to use in place of the stored one; needed if that holds a function, as `Lambda` does.
         layers: the classes of your own layers, if the model has any.
     """
-    path = Path(folder).expanduser()
+    path = storage.local_path(folder)
     description, arrays = storage.read(path)
     with storage.interpreting(path / storage.MANIFEST):
         preprocessing, classes = Preprocessing.from_dict(description["preprocessing"]), description["classes"]

@@ -132,6 +132,24 @@ def test_a_truncated_file_is_named(pattern, tmp_path):
         jaxcnn.load(path.parent)
 
 
+def test_weights_that_were_overwritten_are_refused(tmp_path):
+    (path,) = shutil.copytree(FIXTURE, tmp_path / "model").glob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(JaxcnnError, match=f"{path.name} is damaged.*hash"):
+        jaxcnn.load(path.parent)
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])
+def test_a_url_is_refused_and_nothing_is_written(url, classifier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (classifier.save, classifier.export, jaxcnn.load, jaxcnn.pretrained, models.open_model):
+        with pytest.raises(JaxcnnError, match=r"://bucket/run is a URL.*mount"):
+            use(url)
+    assert list(tmp_path.iterdir()) == []
+    for name in ("C:/runs", "runs/12:30/a", "lr:0.1"):
+        assert storage.local_path(name) == Path(name)
+
+
 def test_saving_over_a_model_replaces_it_and_nothing_else(classifier, other, tmp_path):
     (tmp_path / "weights-mine.safetensors").write_text("mine")
     classifier.save(tmp_path)

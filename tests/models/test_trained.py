@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import subprocess
 import sys
 
@@ -45,6 +46,11 @@ def test_a_saved_model_resizes_files_as_it_did_before(classifier, tmp_path):
     loaded = jaxcnn.load(tmp_path)
     for form in (tmp_path / "photo.png", [str(tmp_path / "photo.png")], np.asarray(photo)):
         np.testing.assert_allclose(loaded.logits(form), expected, atol=1e-4)
+
+
+def test_it_pickles_after_predicting(classifier):
+    expected = classifier.predict(IMAGES)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(classifier)).predict(IMAGES), expected)
 
 
 def test_channels_first_is_named(classifier):

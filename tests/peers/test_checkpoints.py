@@ -3,13 +3,16 @@
 import jax
 import numpy as np
 import pytest
+import timm
+import torch
+import transformers
+from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 import jaxcnn
 from jaxcnn.models.from_timm import ARCHITECTURES
 from tests.models import sources
 
-pytestmark = pytest.mark.slow
 HUB = [
     "timm/resnet18.a1_in1k",
     "timm/resnet50.a1_in1k",
@@ -30,7 +33,6 @@ def assert_same_logits(trained, x, expected):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_fine_tune_of_each_architecture(architecture, tmp_path):
-    timm = pytest.importorskip("timm")
     model = timm.create_model(architecture, num_classes=3, in_chans=2)
     # VGG's hidden layers meet one side that is too short for them, and one that they slide along.
     x = np.random.RandomState(0).standard_normal((1, 45, 260 if "vgg" in architecture else 70, 2))
@@ -44,9 +46,6 @@ def test_a_fine_tune_of_each_architecture(architecture, tmp_path):
 
 @pytest.mark.parametrize("source", HUB)
 def test_hub_models_and_their_preprocessing(source, tmp_path):
-    timm, torch, transformers = map(pytest.importorskip, ("timm", "torch", "transformers"))
-    from matplotlib.cbook import get_sample_data
-
     path = get_sample_data("grace_hopper.jpg", asfileobj=False)
     trained = jaxcnn.pretrained(source)
     if source.startswith("timm/"):
