@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcnn.data import labels
+from jaxcnn.data import identities, labels
 from jaxcnn.data.inference import infer_from_arrays, infer_from_files, with_statistics
 from jaxcnn.data.preprocessing import Preprocessing
 from jaxcnn.data.splits import ArraySplit, FileSplit, Split
@@ -164,4 +164,4 @@ def _split(name: str, x: np.ndarray, targets: np.ndarray, preprocessing: Preproc
         raise JaxcnnError(f"inputs of shape {x.shape} are no batch of examples of {preprocessing.shape}.")
     if targets.ndim > 2 and targets.shape[1:3] == x.shape[1:3] != inputs.shape[1:3]:
         raise JaxcnnError("per-pixel targets are not resized. Resize the images and targets yourself.")
-    return ArraySplit(inputs, targets)
+    return ArraySplit(inputs, targets, identities.of_arrays(x))

@@ -4,14 +4,14 @@ import abc
 import contextlib
 import dataclasses
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jaxcnn.cores import CORES
-from jaxcnn.data.images import reading
+from jaxcnn.data.identities import of_arrays, of_files
 from jaxcnn.data.preprocessing import Preprocessing
 from jaxcnn.errors import JaxcnnError
 
@@ -24,12 +24,23 @@ class Split(abc.ABC):
 
     `batch_size` is always that of the global batch. Host `i` of `shard=(i, n)` gets the i-th of n equal runs
     of each batch, and reads no other example.
+
+    Attributes:
+        identities: a uint64 for each example, from its file or from its bytes before any preprocessing.
     """
 
-    targets: np.ndarray
+    targets: Any
+    identities: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.targets)
+        return len(self.identities)
+
+    def subset(self, chosen: Any) -> Self:
+        """The examples at these indices, or where this mask is True."""
+        return self._taken(np.arange(len(self))[chosen])
+
+    @abc.abstractmethod
+    def _taken(self, indices: np.ndarray) -> Self: ...
 
     def steps(self, batch_size: int) -> int:
         """The training steps in an epoch. Examples that fill no batch sit out, others in each epoch."""
@@ -68,30 +79,32 @@ class Split(abc.ABC):
 
     def fingerprint(self) -> str:
         """A short text that changes when the examples, their order or their targets do."""
-        digest = hashlib.sha256(self.targets.tobytes())
-        for piece in self._contents():
-            digest.update(piece)
+        digest = hashlib.sha256(self.identities.tobytes())
+        for targets in jax.tree.leaves(self.targets):
+            digest.update(targets.tobytes())
         return f"{len(self)} examples, {digest.hexdigest()[:16]}"
-
-    @abc.abstractmethod
-    def _contents(self) -> Iterator[Any]: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ArraySplit(Split):
     """A split held in memory."""
 
-    inputs: np.ndarray
-    targets: np.ndarray
+    inputs: Any
+    targets: Any
+    identities: np.ndarray = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.identities is None:
+            object.__setattr__(self, "identities", of_arrays(self.inputs))
 
     def __repr__(self) -> str:
         return f"ArraySplit({self.inputs.dtype} {self.inputs.shape})"
 
     def gather(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return ((self.inputs[row], self.targets[row]) for row in indices)
+        return (take((self.inputs, self.targets), row) for row in indices)
 
-    def _contents(self) -> Iterator[Any]:
-        yield np.ascontiguousarray(self.inputs)
+    def _taken(self, indices: np.ndarray) -> Self:
+        return type(self)(*take((self.inputs, self.targets, self.identities), indices))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -99,9 +112,14 @@ class FileSplit(Split):
     """A split whose image files are decoded as batches are needed. See `Preprocessing.read` for `draft`."""
 
     paths: Sequence[str]
-    targets: np.ndarray
+    targets: Any
     preprocessing: Preprocessing
     draft: bool = False
+    identities: np.ndarray = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.identities is None:
+            object.__setattr__(self, "identities", of_files(self.paths))
 
     def __repr__(self) -> str:
         return f"FileSplit({len(self)} files)"
@@ -117,18 +135,20 @@ class FileSplit(Split):
         inputs = np.empty((len(self), *self.preprocessing.shape), self.preprocessing.dtype)
         for index, example in enumerate(in_parallel(self._read, range(len(self)))):
             inputs[index] = example
-        return ArraySplit(inputs, self.targets)
+        return ArraySplit(inputs, self.targets, self.identities)
 
     def _read(self, index: int) -> np.ndarray:
         return self.preprocessing.read(self.paths[index], draft=self.draft)
 
-    def _contents(self) -> Iterator[Any]:
-        # Sizes and a piece of each file: cheap, and unlike dates they survive a copy to another machine.
-        for path in self.paths:
-            with reading(path), open(path, "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                file.seek(max(0, size // 2 - 2048))
-                yield b"%d %b" % (size, file.read(4096))
+    def _taken(self, indices: np.ndarray) -> Self:
+        targets, identities = take((self.targets, self.identities), indices)
+        paths = [self.paths[index] for index in indices]
+        return dataclasses.replace(self, paths=paths, targets=targets, identities=identities)
+
+
+def take(arrays: Any, rows: Any) -> Any:
+    """The same rows of each array in a pytree."""
+    return jax.tree.map(lambda array: array[rows], arrays)
 
 
 def in_parallel(function: Callable[[Any], Any], items: Any, ahead: int = 64) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxcnn import nn
-from jaxcnn.data import Dataset, Preprocessing, Split, from_arrays
+from jaxcnn.data import Dataset, Preprocessing, Split, format_1, from_arrays
 from jaxcnn.data.inference import infer_from_arrays
 from jaxcnn.data.labels import Classes
 from jaxcnn.errors import JaxcnnError
@@ -53,7 +53,7 @@ class Task:
     def fingerprint(self) -> dict[str, Any]:
         """What a resumed run's data must match."""
         if self.dataset is not None:
-            return {f"the data's {part}": text for part, text in self.dataset.fingerprint.items()}
+            return {f"the data's {part}": text for part, text in format_1.fingerprint(self.dataset).items()}
         return {"the data's train": f"batches of {self.preprocessing.shape} examples"}
 
 

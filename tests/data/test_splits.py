@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from jaxcnn import JaxcnnError
-from jaxcnn.data import ArraySplit, FileSplit, Preprocessing, list_images, load
+from jaxcnn.data import ArraySplit, FileSplit, Preprocessing, from_arrays, list_images, load
 
 sizes, batch_sizes, hosts = st.integers(1, 50), st.integers(1, 7), st.integers(1, 3)
 
@@ -81,12 +81,36 @@ def test_streaming_holds_a_bounded_number_of_images(streamed):
     assert peak < decoded / 3
 
 
-def test_a_streamed_fingerprint_follows_the_files(streamed, make_images):
-    before = streamed.fingerprint()
-    make_images({"05.png": 5})
-    assert streamed.fingerprint() == before
-    make_images({"05.png": 6})
-    assert streamed.fingerprint() != before
+def test_identities_follow_the_files_and_not_their_place_or_decoding(streamed, make_images):
+    def read_again():
+        return FileSplit(streamed.paths, streamed.targets, Preprocessing((4, 4, 3)))
+
+    assert len(set(streamed.identities)) == 23
+    streamed.paths[0] = streamed.paths[0].rename(streamed.paths[0].with_name("moved.png"))
+    assert read_again().in_memory().fingerprint() == streamed.fingerprint()
+    make_images({"05.png": 99})
+    assert np.flatnonzero(read_again().identities != streamed.identities).tolist() == [5]
+    assert read_again().fingerprint() != streamed.fingerprint()
+
+
+def test_identities_of_arrays_are_those_of_the_source():
+    images = np.random.RandomState(0).randint(0, 256, (6, 8, 8), np.uint8)
+    plain, resized = (
+        from_arrays(x, np.arange(6), validation=0, preprocessing=steps).train.identities
+        for x, steps in ((images, None), (images[::-1], Preprocessing((5, 5, 3))))
+    )
+    assert plain.dtype == np.uint64
+    assert plain.tolist() == resized.tolist()[::-1]
+    assert len(set(plain)) == 6
+
+
+@pytest.mark.parametrize("chosen", [[2, 5], np.isin(np.arange(23), [2, 5])])
+def test_a_subset_keeps_inputs_targets_and_identities_together(streamed, chosen):
+    for part in (streamed.subset(chosen), streamed.in_memory().subset(chosen)):
+        inputs, targets, _ = next(part.evaluation_batches(2))
+        assert inputs[:, 0, 0, 0].tolist() == targets.tolist() == [2, 5]
+        assert part.identities.tolist() == streamed.identities[[2, 5]].tolist()
+    assert len(streamed.subset([])) == 0
 
 
 @pytest.mark.parametrize("memory_limit", [0, 2**20])
