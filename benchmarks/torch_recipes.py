@@ -1,4 +1,8 @@
-"""`python -m benchmarks.torch_recipes RECIPE FOLDER`: two of `configs/`, in channels-last PyTorch."""
+"""`python -m benchmarks.torch_recipes RECIPE FOLDER`: three of `configs/`, in channels-last PyTorch.
+
+The first two follow their configs. `segmentation` is the usual recipe of segmentation_models_pytorch, which
+it needs, for CamVid in folders `{train,val,test}/{images,masks}`.
+"""
 
 import gzip
 import sys
@@ -116,7 +120,52 @@ def finetune(folder: Path, config) -> None:
     train(model, [optimizer], lambda: batches, len(batches), splits, config)
 
 
+def segmentation(folder: Path, config, epochs=10, size=8) -> None:
+    import segmentation_models_pytorch as smp
+    from PIL import Image
+
+    void = count = config["data"]["ignore"]  # the label after the last class
+    mean, std = torch.tensor([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]).view(2, 1, 3, 1, 1) * 255
+
+    def read(split):
+        x, y = (
+            torch.tensor(np.array([Image.open(path) for path in sorted((folder / split / part).iterdir())]))
+            for part in ("images", "masks")
+        )
+        return (x.permute(0, 3, 1, 2) - mean) / std, y.long()
+
+    @torch.inference_mode()
+    def scores(x, y):
+        model.eval()
+        said = torch.cat([model(batch).argmax(1) for batch in x.split(size)])
+        counts = torch.bincount((y * count + said)[y != void], minlength=count**2).view(count, count)
+        overlaps = counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag())
+        return f"mean IoU {overlaps.mean():.3f}, {counts.trace() / counts.sum():.1%} of pixels"
+
+    encoder = "tu-" + config["model"]["pretrained"].removeprefix("timm/")
+    model = smp.Unet(encoder, classes=count).to(memory_format=torch.channels_last)
+    (x, y), validation = read("train"), read("val")
+    steps, dice = len(x) // size, smp.losses.DiceLoss("multiclass", ignore_index=void)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, epochs * steps)
+    for _ in range(epochs):
+        model.train()
+        for rows in torch.randperm(len(x))[: steps * size].view(-1, size):
+            flip = torch.rand(size, 1, 1) < 0.5
+            images = torch.where(flip[:, None], x[rows].flip(-1), x[rows])
+            masks = torch.where(flip, y[rows].flip(-1), y[rows])
+            model.zero_grad()
+            logits = model(images.contiguous(memory_format=torch.channels_last))
+            loss = nn.functional.cross_entropy(logits, masks, ignore_index=void) + dice(logits, masks)
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        print("validation", scores(*validation))
+    print("test", scores(*read("test")))
+
+
 if __name__ == "__main__":
     recipe, path = sys.argv[1:]
     text = (Path(__file__).parent.parent / f"configs/{recipe}.toml").read_text("utf-8")
-    {"fashion_mnist": fashion_mnist, "finetune": finetune}[recipe](Path(path), tomllib.loads(text))
+    recipes = {"fashion_mnist": fashion_mnist, "finetune": finetune, "segmentation": segmentation}
+    recipes[recipe](Path(path), tomllib.loads(text))
