@@ -144,7 +144,16 @@ def predict(
     """Print the likeliest classes of images, with their probabilities."""
     from jaxcnn import models
 
-    models.write_predictions(models.top_classes(_open(model), images, top, batch_size), sys.stdout, format)
+    failures = []
+
+    def note(error: JaxcnnError) -> None:
+        failures.append(str(error))
+        _complain(error)
+
+    predictions = models.top_classes(_open(model), images, top, batch_size, on_error=note)
+    models.write_predictions(predictions, sys.stdout, format)
+    if failures:
+        raise JaxcnnError(f"{len(failures)} of the files, named above, got no prediction.")
 
 
 @app.command()

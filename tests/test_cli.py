@@ -88,6 +88,16 @@ def test_predict():
     assert [row["class"] for row in csv.DictReader(io.StringIO(output))] == ["blue"] * 8
 
 
+def test_predict_finishes_the_rest_after_a_bad_photo(tmp_path, capsys):
+    (tmp_path / "bad.png").write_bytes(b"broken")
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["predict", "runs/tiny-1", "photos/[red]", str(tmp_path), "photos/blue", "--format", "json"])
+    out, err = capsys.readouterr()
+    said = [(Path(row["file"]).parent.name, row["top"][0]["class"]) for row in json.loads(out)]
+    assert said == [("[red]", "[red]")] * 8 + [("blue", "blue")] * 8
+    assert "bad.png" in err
+
+
 def test_export(tmp_path):
     output_of("export", "runs/tiny-1", tmp_path / "tiny.jax")
     images = np.full((3, 4, 4, 3), 99, np.uint8)

@@ -1,7 +1,9 @@
 """Pictures. Each function returns a matplotlib `Figure`, which Jupyter shows; none of them uses pyplot."""
 
 import functools
+import json
 import math
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +14,10 @@ from jax.typing import ArrayLike
 from jaxcnn.analysis.attribution import grad_cam
 from jaxcnn.analysis.taps import activations, unpack
 from jaxcnn.checks import check_count
-from jaxcnn.data import Augmentation, Dataset, Split
+from jaxcnn.data import Augmentation, Dataset, Split, load_held_out
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 from jaxcnn.models import Trained
+from jaxcnn.models.storage import local_path
 from jaxcnn.training import Evaluation, Run, reports
 
 if TYPE_CHECKING:
@@ -34,8 +37,7 @@ def plot_images(
     white, with red above it and blue below; in a colour image zero is grey.
     """
     check_count("columns", columns)
-    if not 0 < len(images) <= _MOST_PANELS:
-        raise JaxcnnError(f"got {len(images)} images but can draw 1 to {_MOST_PANELS}.")
+    _check_panels(len(images))
     if titles is not None and len(titles) != len(images):
         raise JaxcnnError(f"got {len(titles)} titles for {len(images)} images. Give one for each.")
     columns = min(columns, len(images))
@@ -84,7 +86,10 @@ def plot_feature_maps(trained: Trained, image: Any, layer: str, *, count: int = 
 def plot_grad_cam(
     trained: Trained, images: Any, target: ArrayLike | None = None, *, layer: str | None = None
 ) -> "Figure":
-    """Each image under its `grad_cam`, titled with the class that is explained and its probability."""
+    """Each image under its `grad_cam`, titled with the class that is explained and its probability.
+
+    A signal is drawn as a line for each channel, and a volume as its hottest slice.
+    """
     batch = trained.preprocessing.prepare(images)
     model, *arrays = unpack(trained, batch)
     heat = np.asarray(jax.jit(functools.partial(grad_cam, model, target=target, layer=layer))(*arrays))
@@ -92,14 +97,27 @@ def plot_grad_cam(
     if trained.classes is not None and (scores := trained.predict(batch)).ndim == 2:
         labels = scores.argmax(-1) if target is None else np.broadcast_to(target, len(batch))
         titles = [f"{_short(trained.classes[i])} {row[i]:.0%}" for i, row in zip(labels, scores, strict=True)]
-    figure = plot_images(batch, titles, columns=6)
+    if heat.ndim == 4:
+        hottest = np.arange(len(heat)), heat.sum((2, 3)).argmax(1)
+        batch, heat = batch[hottest], heat[hottest]
+    is_signal = heat.ndim == 2
+    figure = _plot_signals(batch, titles) if is_signal else plot_images(batch, titles, columns=6)
     for panel, weights in zip(figure.axes, heat, strict=True):
-        panel.imshow(weights, cmap="turbo", vmin=0, vmax=1, alpha=0.45)
+        band = (
+            {"extent": (-0.5, len(weights) - 0.5, *panel.get_ylim()), "aspect": "auto"} if is_signal else {}
+        )
+        panel.imshow(np.atleast_2d(weights), cmap="turbo", vmin=0, vmax=1, alpha=0.45, **band)  # type: ignore[arg-type]
     return figure
 
 
-def plot_curves(run: Run | Sequence[reports.Row]) -> "Figure":
-    """The losses and the validation accuracy by epoch, from a run or its history."""
+def plot_curves(run: Run | Sequence[reports.Row] | str | os.PathLike[str]) -> "Figure":
+    """The losses and each validation metric by epoch, from a run, its history or its folder."""
+    if isinstance(run, str | os.PathLike):
+        file = local_path(run) / "metrics.jsonl"
+        lines = file.read_text("utf-8").split("\n")[:-1] if file.is_file() else []  # whole lines only
+        if not lines:
+            raise JaxcnnError(f"{file} records no epoch. Give the folder of a run that has finished one.")
+        run = [json.loads(line) for line in lines]
     return reports.curves(run.history if isinstance(run, Run) else run)
 
 
@@ -122,12 +140,16 @@ def plot_confusion(evaluation: Evaluation) -> "Figure":
     return figure
 
 
-def plot_mistakes(trained: Trained, data: Dataset | Split, *, count: int = 12) -> "Figure":
+def plot_mistakes(
+    trained: Trained, data: Dataset | Split | str | os.PathLike[str], *, count: int = 12
+) -> "Figure":
     """The wrong predictions that gave the true class the least probability, worst first.
 
-    Of a `Dataset` it takes the test split, or else the validation split. A `Split` has the model's labels.
+    Of a `Dataset` or a path it takes the test split, or else the validation split. A `Split` has the model's labels.
     """
     check_count("count", count)
+    if isinstance(data, str | os.PathLike):
+        data = load_held_out(data, trained.preprocessing, trained.classes)
     split = data.test or data.validation if isinstance(data, Dataset) else data
     names, labels = trained.classes, split.targets
     if names is None or labels.ndim != 1 or labels.dtype.kind == "f" or not len(labels):
@@ -163,6 +185,21 @@ def plot_augmented(data: Dataset, augment: Any, *, count: int = 8, draws: int = 
     draw = jax.jit(lambda key: augment(key, x, y)[0])
     rows = [x, *map(draw, jax.random.split(jax.random.key(seed), draws))]
     return plot_images([image for row in rows for image in np.asarray(row)], columns=count)
+
+
+def _plot_signals(signals: np.ndarray, titles: Sequence[str] | None) -> "Figure":
+    _check_panels(len(signals))
+    figure = _figure(9, 1.6 * len(signals))
+    for index, signal in enumerate(signals):
+        panel = figure.add_subplot(len(signals), 1, index + 1)
+        panel.plot(signal, linewidth=1)
+        panel.set_title(titles[index] if titles else "", fontsize=9, parse_math=False)
+    return figure
+
+
+def _check_panels(count: int) -> None:
+    if not 0 < count <= _MOST_PANELS:
+        raise JaxcnnError(f"got {count} images but can draw 1 to {_MOST_PANELS}.")
 
 
 def _unit_range(image: ArrayLike, signed: bool) -> np.ndarray:

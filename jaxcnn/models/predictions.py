@@ -1,24 +1,24 @@
 """Predictions for image files, as they come, and as text, JSON or CSV."""
 
+import collections
 import csv
 import dataclasses
 import itertools
 import json
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any, NoReturn, TextIO
 
 import numpy as np
 
 from jaxcnn.checks import check_count
-from jaxcnn.data import list_images
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models.storage import local_path
+from jaxcnn.models.batching import Paths, files_in, in_chunks
 from jaxcnn.models.trained import Trained
 from jaxcnn.text import csv_cell, printable
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+OnError = Callable[[JaxcnnError], object]
+_READ_AHEAD = 16  # files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,22 +33,35 @@ class Prediction:
     outputs: tuple[float, ...] = ()
 
 
+def _stop(error: JaxcnnError) -> NoReturn:
+    raise error
+
+
 def top_classes(
-    trained: Trained, paths: Paths, top: int = 5, batch_size: int | None = None
+    trained: Trained, paths: Paths, top: int = 5, batch_size: int | None = None, *, on_error: OnError = _stop
 ) -> Iterator[Prediction]:
-    """A prediction for each of the files, and each image under the folders, one batch in memory at a time."""
+    """A prediction for each of the files, and each image under the folders, one batch in memory at a time.
+
+    `on_error` is given the error of each file that fails. If it does not raise it, that file is left out.
+    """
     check_count("top", top)
-    files = _files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    rows = itertools.chain.from_iterable(trained.batches(files, batch_size=batch_size, probabilities=True))
-    for file, row in zip(map(str, files), rows, strict=True):
+    waiting: collections.deque[str] = collections.deque()
+
+    def examples() -> Iterator[np.ndarray]:
+        for file, example in _readable(trained.preprocessing.prepare, files_in(paths), _READ_AHEAD, on_error):
+            waiting.append(str(file))
+            yield example
+
+    for row in itertools.chain.from_iterable(trained.batches(examples(), batch_size, probabilities=True)):
+        file = waiting.popleft()
         if row.ndim > 1:
             raise JaxcnnError(
                 f"this model gives an array of shape {row.shape} for each image, not one row of classes. "
                 "Call trained.predict from Python."
             )
         if not np.isfinite(row).all():
-            raise JaxcnnError(f"the model's output for {file} is not finite. Its training may have diverged.")
-        if trained.classes is None:
+            on_error(JaxcnnError(f"the output for {file} is not finite. The training may have diverged."))
+        elif trained.classes is None:
             yield Prediction(file, outputs=tuple(np.atleast_1d(row).tolist()))
         else:
             best = np.argsort(-row, kind="stable")[:top].tolist()
@@ -63,16 +76,21 @@ def write_predictions(predictions: Iterable[Prediction], stream: TextIO, format:
     writers[format.lower()](iter(predictions), stream)
 
 
-def _files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    files = []
-    for path in map(local_path, paths):
-        if not path.exists():
-            raise JaxcnnError(f"{path} does not exist. Give image files, or folders of them.")
-        found = list_images(path) if path.is_dir() else [path]
-        if not found:
-            raise JaxcnnError(f"{path} holds no images. Give image files, or folders of them.")
-        files += found
-    return files
+def _readable(
+    read: Callable[[Path], Any], files: list[Path], ahead: int, on_error: OnError
+) -> Iterator[tuple[Path, Any]]:
+    def attempt(file: Path) -> Any:
+        try:
+            return read(file)
+        except JaxcnnError as error:
+            return error
+
+    results = itertools.chain.from_iterable(in_chunks(attempt, iter(files), ahead))
+    for file, result in zip(files, results, strict=True):
+        if isinstance(result, JaxcnnError):
+            on_error(result)
+        else:
+            yield file, result
 
 
 def _write_text(predictions: Iterator[Prediction], stream: TextIO) -> None:
@@ -86,12 +104,14 @@ def _write_text(predictions: Iterator[Prediction], stream: TextIO) -> None:
 
 def _write_json(predictions: Iterator[Prediction], stream: TextIO) -> None:
     separator = "[\n"
-    for prediction in predictions:
-        top = [{"label": label, "class": name, "probability": p} for label, name, p in prediction.top]
-        result = {"top": top} if top else {"outputs": prediction.outputs}
-        stream.write(separator + json.dumps({"file": prediction.file, **result}))
-        separator = ",\n"
-    stream.write("[]\n" if separator == "[\n" else "\n]\n")
+    try:
+        for prediction in predictions:
+            top = [{"label": label, "class": name, "probability": p} for label, name, p in prediction.top]
+            result = {"top": top} if top else {"outputs": prediction.outputs}
+            stream.write(separator + json.dumps({"file": prediction.file, **result}))
+            separator = ",\n"
+    finally:  # so that what was written before an error or Ctrl-C can be read
+        stream.write("[]\n" if separator == "[\n" else "\n]\n")
 
 
 def _write_csv(predictions: Iterator[Prediction], stream: TextIO) -> None:

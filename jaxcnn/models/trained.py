@@ -5,7 +5,6 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,10 +15,10 @@ from jax import Array
 
 from jaxcnn import nn
 from jaxcnn.checks import check_count
-from jaxcnn.cores import CORES
 from jaxcnn.data import Preprocessing
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import storage
+from jaxcnn.models.batching import prepared
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
 from jaxcnn.nn.activations import gives_probabilities
@@ -59,7 +58,7 @@ class Trained:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # no programs
 
     def logits(self, images: Any, batch_size: int | None = None) -> np.ndarray:
-        """The raw outputs for a batch, one example, an image file, or a list of examples or files.
+        """The raw outputs for a batch, one example, an image, a file or a folder, or a list of those.
 
         Pass inputs as they were before preprocessing. The result always has a batch axis.
         """
@@ -77,7 +76,7 @@ class Trained:
             batch_size = min(256, max(1, _VALUES_PER_BATCH // math.prod(self.preprocessing.shape)))
         check_count("batch_size", batch_size)
         weights, size = jax.device_put((self.params, self.state)), 0
-        for batch in _prepared(self.preprocessing, images, batch_size):
+        for batch in prepared(self.preprocessing, images, batch_size):
             # Padding to the last size, or to a power of two, keeps compilations few.
             size = max(size, min(batch_size, 1 << max(len(batch) - 1, 0).bit_length()))
             padded = np.pad(batch, [(0, size - len(batch))] + [(0, 0)] * (batch.ndim - 1))
@@ -169,18 +168,3 @@ def load(
         model = layer_from_spec(description["model"], layers) if model is None else model
     params, state = fill(blank_weights(model, preprocessing), arrays, f"the weights in {path}")
     return Trained(model, params, state, classes, preprocessing)
-
-
-def _prepared(preprocessing: Preprocessing, inputs: Any, size: int) -> Iterator[np.ndarray]:
-    """Batches of at most `size` prepared examples; at least one batch, though it may be empty."""
-    if isinstance(inputs, Iterator):
-        inputs = list(inputs)
-    listed = isinstance(inputs, list | tuple) and inputs and not isinstance(inputs[0], list | int | float)
-    if not listed and getattr(inputs, "ndim", 0) <= len(preprocessing.shape):
-        listed, inputs = True, [inputs]  # perhaps one example, which must not be sliced
-    with ThreadPoolExecutor(min(8, CORES)) as threads:  # Pillow decodes without the GIL
-        for start in range(0, max(len(inputs), 1), size):
-            chunk = inputs[start : start + size]
-            parts = threads.map(preprocessing.prepare, chunk) if listed else [preprocessing.prepare(chunk)]
-            batch = np.concatenate(list(parts))
-            yield from np.split(batch, range(size, len(batch), size))  # an item may be a batch

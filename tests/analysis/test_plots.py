@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 import jaxcnn
 from jaxcnn import analysis, nn
@@ -41,6 +42,14 @@ def test_mistakes_match_classes_by_name(trained):
     assert drawn(analysis.plot_mistakes(trained, data)) == []
 
 
+def test_mistakes_in_a_folder(trained, tmp_path):
+    for name, images in zip(NAMES, (IMAGES[:3], IMAGES[3:]), strict=True):
+        (tmp_path / name).mkdir()
+        for index, image in enumerate(images):
+            Image.fromarray(image[..., 0]).save(tmp_path / name / f"{index}.png")
+    assert [round(image[0, 0] * 255) for image in drawn(analysis.plot_mistakes(trained, tmp_path))] == [250]
+
+
 def test_confusion_has_true_classes_in_rows(trained):
     (shares,) = drawn(analysis.plot_confusion(jaxcnn.evaluate(trained, (IMAGES, np.array([0, 0, 0, 1])))))
     np.testing.assert_allclose(shares, [[2 / 3, 1 / 3], [0, 1]])
@@ -54,6 +63,16 @@ def test_grad_cam_and_feature_maps_show_the_bright_half(trained):
     np.testing.assert_allclose([light, 1 - dark], [given, given])
 
 
+@pytest.mark.parametrize("shape", [(4,), (3, 2, 2)])
+def test_grad_cam_of_a_signal_and_of_a_volume(shape, trained):
+    params = {"conv": {"kernel": trained.params["conv"]["kernel"].reshape(*[1] * len(shape), 1, 2)}}
+    model = Trained(trained.model, params, {}, NAMES, Preprocessing((*shape, 1), dtype="float32", white=None))
+    x = np.zeros((*shape, 1), np.float32)
+    x.flat[-3] = 1
+    (heat,) = drawn(analysis.plot_grad_cam(model, x, 1))
+    assert heat.ravel().tolist() == [0, 1, 0, 0]
+
+
 def test_augmented_rows_lie_under_their_originals():
     images = np.random.default_rng(0).integers(0, 256, (4, 6, 6, 1), np.uint8)
     data = from_arrays(images, [0, 1, 0, 1], validation=0)
@@ -65,6 +84,15 @@ def test_curves_draw_a_history():
     figure = analysis.plot_curves([{"epoch": 1, "train_loss": 2.0, "val_loss": 3.0, "val_accuracy": None}])
     drawn(figure)
     assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[2], [3]]
+
+
+def test_curves_of_a_runs_folder(tmp_path):
+    with pytest.raises(jaxcnn.JaxcnnError, match="records no epoch"):
+        analysis.plot_curves(tmp_path)
+    row = '{"epoch": 1, "train_loss": 2.0, "val_loss": 3.0, "val_accuracy": 0.5}\n'
+    (tmp_path / "metrics.jsonl").write_text(row + '{"epoch": 2, "tra')  # as a killed run may leave it
+    lines = [line for panel in analysis.plot_curves(str(tmp_path)).axes for line in panel.lines]
+    assert [list(line.get_ydata()) for line in lines] == [[2], [3], [0.5]]
 
 
 def test_what_is_no_picture_is_refused(trained):

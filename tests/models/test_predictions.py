@@ -42,6 +42,17 @@ def test_top_classes_over_folders_and_files(classifier, photos, tmp_path):
     assert len(next(top_classes(trained, photos[0], top=2, batch_size=3)).top) == 2
 
 
+def test_predict_takes_a_folder(classifier, photos, tmp_path):
+    np.testing.assert_array_equal(classifier.predict(tmp_path), classifier.predict(photos))
+
+
+def test_json_is_closed_whatever_stops_it(classifier, photos):
+    photos[2].write_bytes(b"broken")
+    with pytest.raises(JaxcnnError):
+        write_predictions(top_classes(classifier, photos, batch_size=1), stream := io.StringIO(), "json")
+    assert len(json.loads(stream.getvalue())) == 2
+
+
 def test_files_are_read_a_batch_at_a_time(classifier, photos):
     photos[2].write_bytes(b"broken")
     predictions = top_classes(classifier, photos, batch_size=1)
