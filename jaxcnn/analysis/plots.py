@@ -103,10 +103,8 @@ def plot_grad_cam(
     is_signal = heat.ndim == 2
     figure = _plot_signals(batch, titles) if is_signal else plot_images(batch, titles, columns=6)
     for panel, weights in zip(figure.axes, heat, strict=True):
-        band = (
-            {"extent": (-0.5, len(weights) - 0.5, *panel.get_ylim()), "aspect": "auto"} if is_signal else {}
-        )
-        panel.imshow(np.atleast_2d(weights), cmap="turbo", vmin=0, vmax=1, alpha=0.45, **band)  # type: ignore[arg-type]
+        band: dict[str, Any] = {"extent": (-0.5, len(weights) - 0.5, *panel.get_ylim()), "aspect": "auto"}
+        panel.imshow(np.atleast_2d(weights), "turbo", vmin=0, vmax=1, alpha=0.45, **band if is_signal else {})
     return figure
 
 

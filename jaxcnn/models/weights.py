@@ -28,9 +28,16 @@ def blank_weights(model: nn.Layer, preprocessing: Preprocessing) -> tuple[Tree, 
 
 
 def by_name(params: Tree, state: Tree) -> dict[str, Any]:
-    """Each array under its path, such as `params/stem/conv/kernel` or `state/stem/norm/mean`."""
-    leaves = jax.tree.leaves_with_path({"params": params, "state": state})
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    """Each array of any two pytrees under its path, such as `params/stem/conv/kernel`, as a file holds it."""
+    arrays = {}
+    for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state}):
+        if (name := jax.tree_util.keystr(path, simple=True, separator="/")) in arrays:
+            raise JaxcnnError(f"two of the model's arrays have the path {name}. Rename one.")
+        if _is_key(leaf):
+            is_blank = isinstance(leaf, jax.ShapeDtypeStruct)
+            leaf = jax.eval_shape(jax.random.key_data, leaf) if is_blank else jax.random.key_data(leaf)
+        arrays[name] = leaf
+    return arrays
 
 
 def read_weights(path: Path) -> dict[str, np.ndarray]:
@@ -65,4 +72,13 @@ def fill(blank: tuple[Tree, Tree], arrays: Mapping[str, Any], whose: str) -> tup
     """Params and state like the blank ones, holding the named arrays."""
     wanted = by_name(*blank)
     check_weights(arrays, wanted, whose)
-    return jax.tree.unflatten(jax.tree.structure(blank), jax.device_put([arrays[name] for name in wanted]))
+    filled = jax.tree.unflatten(jax.tree.structure(blank), jax.device_put([arrays[name] for name in wanted]))
+    return jax.tree.map(lambda like, leaf: _as_key(leaf, like) if _is_key(like) else leaf, blank, filled)
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _as_key(bits: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jax.numpy.zeros((), like.dtype)))

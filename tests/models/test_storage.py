@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import errno
 import json
@@ -75,6 +76,30 @@ def test_own_layers_load_from_their_classes_or_the_model(trained_from, tmp_path)
         jaxcnn.load(tmp_path)
     assert_same(jaxcnn.load(tmp_path, layers=[Conv]), trained)
     assert_same(jaxcnn.load(tmp_path, model=trained.model), trained)
+
+
+Pair = collections.namedtuple("Pair", "gain bias")
+
+
+class Foreign(nn.Layer):
+    """Weights as other libraries keep them: no dict at the top, a gap, and a random key."""
+
+    def init(self, key, x):
+        return [Pair(jnp.ones(()), None)], (jax.random.key(0, impl="rbg"), 0)
+
+    def apply(self, params, state, x, *, train=False, key=None):
+        return params[0].gain * x, state
+
+
+def test_weights_are_any_pytree(trained_from, tmp_path):
+    weights = [Pair(np.float32(3), None)], (jax.random.key(7, impl="rbg"), 5)
+    trained_from(Foreign(), weights=weights, classes=None).save(tmp_path)
+    loaded = jaxcnn.load(tmp_path, model=Foreign())
+    assert (loaded.params, loaded.state) == weights
+    np.testing.assert_array_equal(loaded.predict(X), 3 * X)
+    clashing = {"a/b": np.ones(1), "a": {"b": np.zeros(1)}}
+    with pytest.raises(JaxcnnError, match="two of the model's arrays have the path params/a/b"):
+        dataclasses.replace(loaded, params=clashing).save(tmp_path)
 
 
 def test_a_lambda_loads_with_the_model(trained_from, tmp_path):
