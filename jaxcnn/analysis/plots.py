@@ -143,7 +143,8 @@ def plot_mistakes(
 ) -> "Figure":
     """The wrong predictions that gave the true class the least probability, worst first.
 
-    Of a `Dataset` or a path it takes the test split, or else the validation split. A `Split` has the model's labels.
+    Of a `Dataset` or a path it takes the test split, or else the validation split. A `Split` has the
+    model's labels.
     """
     check_count("count", count)
     if isinstance(data, str | os.PathLike):
