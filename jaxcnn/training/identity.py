@@ -11,7 +11,7 @@ import optax
 
 from jaxcnn import nn
 from jaxcnn.models import layer_to_spec
-from jaxcnn.training import paths
+from jaxcnn.training import paths, updates
 from jaxcnn.training.step import Batch, Trainer, TrainState
 
 
@@ -29,14 +29,13 @@ def identify(trainer: Trainer, state: TrainState, batch: Any, settings: Mapping[
         return batch if trainer.prepare is None else trainer.prepare(key, *batch)
 
     def update(params: Any, optimizer: Any) -> Any:
-        extras = {"value": 0.0, "grad": params, "value_fn": optax.tree.sum}
-        return optax.with_extra_args_support(trainer.optimizer).update(params, optimizer, params, **extras)
+        return updates.update(trainer.optimizer, params, optimizer, params, 0.0, optax.tree.sum)
 
     nn.map_layers(note, trainer.model)
     x, y = jax.eval_shape(prepare, state.key, batch)
     outputs, _ = jax.eval_shape(trainer.model.apply, state.params, state.state, x)
     digests = {
-        "the optimizer": _digest(update, paths.without(trainer.freeze, state.params), state.optimizer),
+        "the optimizer": _digest(update, paths.trainable(state.params, trainer.freeze), state.optimizer),
         "the loss": _digest(trainer.loss, outputs, y),
         "the augmentation": _digest(prepare, state.key, batch),
     }

@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from jaxcnn.checks import check_count, check_range
 from jaxcnn.errors import unknown
-from jaxcnn.nn.layer import Tree
 from jaxcnn.training import paths
 
 
@@ -87,18 +86,23 @@ def scale_by_path(factors: Mapping[str, ArrayLike]) -> optax.GradientTransformat
         paths.check_patterns(factors, params)
         return optax.EmptyState()
 
-    def scale(path: str, update: jax.Array) -> jax.Array:
-        return update * next((factors[pattern] for pattern in factors if paths.matches(path, pattern)), 1)
+    def scale(updates: Any, params: Any) -> Any:
+        rules = [(paths.spelt_out(pattern, updates), factor) for pattern, factor in factors.items()]
 
-    return optax.GradientTransformation(init, optax.stateless(lambda u, _: paths.map_paths(scale, u)).update)
+        def scaled(path: str, update: jax.Array) -> jax.Array:
+            return update * next((factor for patterns, factor in rules if paths.matches(path, patterns)), 1)
+
+        return paths.map_paths(scaled, updates)
+
+    return optax.GradientTransformation(init, optax.stateless(scale).update)
 
 
-def kernels(params: Any) -> Tree:
+def kernels(params: Any) -> Any:
     """The mask for weight decay: true for kernels, false for biases and the scales of norms."""
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 
-def _matrices(params: Any) -> Tree:
+def _matrices(params: Any) -> Any:
     """Muon sees a hidden kernel as a matrix with one column per output channel."""
 
     def axes(path: str, leaf: jax.Array) -> Any:

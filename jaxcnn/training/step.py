@@ -12,12 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcnn import nn
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.nn.layer import Example, Tree
 from jaxcnn.ops.operands import is_float, precise
-from jaxcnn.training import paths
+from jaxcnn.training import paths, updates
 from jaxcnn.training.losses import Loss, cross_entropy
 
-Batch = tuple[Array, Array]  # inputs and targets
+Tree = Any  # a pytree of arrays
+Batch = tuple[Tree, Tree]  # inputs and targets
 Weights = tuple[Tree, Tree]  # a model's params and state
 
 
@@ -29,7 +29,7 @@ class TrainState(NamedTuple):
     params: Tree
     state: Tree
     optimizer: Any
-    average: Weights | None  # of the parameters that train, and of the state
+    average: Weights | None  # to predict with, if these differ: the parameters that train, and the state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,49 +58,50 @@ class Trainer:
     optimizer: optax.GradientTransformation
     loss: Loss = cross_entropy
     _: dataclasses.KW_ONLY
-    prepare: Callable[[Array, Array, Array], Batch] | None = None
+    prepare: Callable[[Array, Tree, Tree], Batch] | None = None
     freeze: paths.Patterns = ()
     freeze_statistics: bool = False
     average: ArrayLike | None = None
     dtype: DTypeLike | None = None
 
-    def init(self, key: Array, x: Example, weights: Weights | None = None) -> TrainState:
+    def init(self, key: Array, x: Any, weights: Weights | None = None) -> TrainState:
         """The state before the first step: new weights for model inputs like `x`, or a copy of `weights`."""
         weights_key, steps_key = jax.random.split(key)
         params, state = _copy(self.model.init(weights_key, x) if weights is None else weights)
         paths.check_patterns(self.freeze, params)
-        trainable = paths.without(self.freeze, params)
-        if not trainable:
+        trainable = paths.trainable(params, self.freeze)
+        if not jax.tree.leaves(trainable):
             raise JaxcnnError("no parameter is left to train. Freeze fewer, or add a layer with weights.")
-        average = None if self.average is None else _copy((trainable, state))
-        step = jnp.zeros((), jnp.int32)
-        return TrainState(step, steps_key, params, state, self.optimizer.init(trainable), average)
+        optimizer = updates.init(self.optimizer, trainable)
+        is_schedule_free = updates.evaluation_params(optimizer, trainable) is not None
+        if is_schedule_free and self.average is not None:
+            raise JaxcnnError("a schedule-free optimizer averages the weights itself. Leave `average` out.")
+        average = _copy((trainable, state)) if is_schedule_free or self.average is not None else None
+        return TrainState(jnp.zeros((), jnp.int32), steps_key, params, state, optimizer, average)
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         """Learn from one batch. Returns the new state, and the loss before the update."""
         data_key, model_key = jax.random.split(jax.random.fold_in(state.key, state.step))
         x, y = batch if self.prepare is None else self.prepare(data_key, *batch)
-        x = x if self.dtype is None else x.astype(self.dtype)
-        model = nn.map_layers(self._in_training, self.model)
+        if self.dtype is not None:  # beside an image, integers may be indices
+            x = jax.tree.map(lambda part: part.astype(self.dtype) if is_float(part) or part is x else part, x)
+        model = self._for_training(state.params)
 
-        def objective(trainable: Tree) -> tuple[Array, Tree]:
+        def objective(trainable: Tree, model_state: Tree = state.state) -> tuple[Array, Tree]:
             params = paths.overlaid(state.params, trainable)
-            outputs, model_state = model.apply(params, state.state, x, train=True, key=model_key)
+            outputs, model_state = model.apply(params, model_state, x, train=True, key=model_key)
             return jnp.mean(self.loss(jax.tree.map(precise, outputs), y)), model_state
 
-        trainable = paths.without(self.freeze, state.params)
+        trainable = paths.trainable(state.params, self.freeze)
         (loss, model_state), gradients = jax.value_and_grad(objective, has_aux=True)(trainable)
-        updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
-            gradients,
-            state.optimizer,
-            trainable,
-            value=loss,  # these three serve line searches, Polyak steps and reduce_on_plateau
-            grad=gradients,
-            value_fn=lambda trainable: objective(trainable)[0],
+        changes, optimizer = updates.update(
+            self.optimizer, gradients, state.optimizer, trainable, loss, lambda params: objective(params)[0]
         )
-        trainable = optax.apply_updates(trainable, updates)
-        params = paths.overlaid(state.params, trainable)
+        trainable = optax.apply_updates(trainable, changes)
         average = self._averaged(state, (trainable, model_state))
+        if state.average and (evaluated := updates.evaluation_params(optimizer, trainable)) is not None:
+            average = evaluated, objective(evaluated, state.average[1])[1]  # with statistics of their own
+        params = paths.overlaid(state.params, trainable)
         return TrainState(state.step + 1, state.key, params, model_state, optimizer, average), loss
 
     def steps(
@@ -118,16 +119,26 @@ class Trainer:
 
         return lax.fori_loop(0, count, body, (state, jnp.zeros(limit, jnp.float32)))
 
+    def end_epoch(self, state: TrainState, loss: ArrayLike) -> TrainState:
+        """Tell the optimiser an epoch's validation loss. `reduce_on_plateau` goes by it; others ignore it."""
+        trainable = paths.trainable(state.params, self.freeze)
+        return state._replace(optimizer=updates.end_epoch(self.optimizer, state.optimizer, trainable, loss))
+
     def weights(self, state: TrainState) -> Weights:
-        """The params and state to predict with: the averaged ones, if there are any."""
+        """The params and state to predict with: the averaged or schedule-free ones, if there are any."""
         if state.average is None:
             return state.params, state.state
         return paths.overlaid(state.params, state.average[0]), state.average[1]
 
-    def _in_training(self, path: str, layer: nn.Layer) -> nn.Layer:
-        if isinstance(layer, nn.BatchNorm) and (self.freeze_statistics or paths.matches(path, self.freeze)):
-            return dataclasses.replace(layer, frozen=True)
-        return layer
+    def _for_training(self, params: Tree) -> nn.Layer:
+        frozen = paths.spelt_out(self.freeze, params)
+
+        def in_training(path: str, layer: nn.Layer) -> nn.Layer:
+            if isinstance(layer, nn.BatchNorm) and (self.freeze_statistics or paths.matches(path, frozen)):
+                return dataclasses.replace(layer, frozen=True)
+            return layer
+
+        return nn.map_layers(in_training, self.model)
 
     def _averaged(self, state: TrainState, weights: Weights) -> Weights | None:
         # Statistics are averaged along with the weights: the latest ones describe other weights.

@@ -1,6 +1,7 @@
 """The pure step, against hand-written updates, and under vmap."""
 
 import functools
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from scipy import special
 
 from jaxcnn import JaxcnnError, backend, nn
 from jaxcnn.ops.gradient import Gradient
-from jaxcnn.training import Trainer, cross_entropy, make_optimizer, squared_error
+from jaxcnn.training import Trainer, cross_entropy, make_optimizer, scale_by_path, squared_error
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(3, 8, 5)).astype("float32")  # three batches
@@ -179,3 +180,89 @@ def test_losses_never_broadcast():
     for loss, targets in [(squared_error, np.zeros((4, 1))), (cross_entropy, np.zeros((4, 1), "int32"))]:
         with pytest.raises(JaxcnnError, match=r"got \(4, 1\)"):
             jax.eval_shape(loss, np.zeros((4, 4)), targets)
+
+
+class Affine(typing.NamedTuple):
+    kernels: list
+    order: jax.Array  # integers, which have no gradient
+
+
+class Untidy(nn.Layer):
+    """Two inputs, two outputs, and no dict among its params or state."""
+
+    def init(self, key, x):
+        return (Affine(list(jax.random.normal(key, (2, 5, 3))), jnp.arange(3)), jnp.zeros(3)), [jnp.zeros(())]
+
+    def apply(self, params, state, x, *, train=False, key=None):
+        (kernels, order), bias = params
+        logits = (x["left"] @ kernels[0] + x["right"] @ kernels[1] + bias[None])[:, order]
+        return (logits, logits.sum(1)), [state[0] + 1]
+
+
+def test_params_inputs_and_outputs_may_be_any_pytree():
+    def loss(outputs, y):
+        return cross_entropy(outputs[0], y)
+
+    optimizer = make_optimizer("adamw", 0.1, steps=1, weight_decay=0.5)
+    trainer = Trainer(Untidy(), optimizer, loss, freeze="0/kernels/1", average=0.5, dtype="float32")
+    x = {"left": X[0], "right": X[1]}
+    start = jax.jit(trainer.init)(KEY, x)
+    params, state = trainer.weights(jax.jit(trainer.step)(start, (x, Y[0]))[0])
+    same = jax.tree.map(np.array_equal, params, start.params)
+    assert (same, state) == ((Affine([False, True], True), False), [1])
+
+
+@pytest.mark.parametrize("freeze", [(), "backbone"])
+def test_a_decoder_on_a_backbone_is_no_part_of_it(freeze):
+    model = nn.Sequential(backbone=nn.Dense(4), decoder=nn.Dense(4), head=nn.Dense(3))
+    optimizer = optax.chain(optax.sgd(0.1), scale_by_path({"backbone": 0.0}))
+    start, end = start_and_end(Trainer(model, optimizer, freeze=freeze))
+    same = {name: np.array_equal(end.params[name]["bias"], start.params[name]["bias"]) for name in end.params}
+    assert same == {"backbone": True, "decoder": False, "head": False}
+
+
+def test_a_schedule_free_optimiser_gives_its_evaluation_weights_with_their_own_statistics():
+    model = nn.Sequential(first=nn.Dense(4), norm=nn.BatchNorm(decay=0.0), head=nn.Dense(3))
+    optimizer = optax.chain(optax.clip(9.0), optax.contrib.schedule_free_sgd(2.0, b1=0.5))
+    trainer = Trainer(model, optimizer)
+    _, end = start_and_end(trainer)
+    params, state = trainer.weights(end)
+    assert_same(params, optax.contrib.schedule_free_eval_params(end.optimizer[1], end.params), 1e-6)
+    mean = (X[2] @ np.asarray(params["first"]["kernel"])).mean(0) + params["first"]["bias"]
+    assert_same(state["norm"]["mean"], mean, 1e-5)
+    assert abs(end.state["norm"]["mean"] - mean).max() > 1e-2
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, lambda inner: optax.MultiSteps(inner, 2)])
+def test_reduce_on_plateau_counts_epochs_and_not_batches(wrap):
+    plateau = optax.contrib.reduce_on_plateau(0.5, patience=2)
+    trainer = Trainer(nn.Dense(3), wrap(optax.chain(optax.sgd(1e-9), plateau)))
+
+    def epoch(state, loss):
+        state = trainer.end_epoch(trainer.steps(state, batch_at, 3, 3)[0], loss)
+        return state, optax.tree.get(state.optimizer, "scale")
+
+    losses = np.float32([5, 4, 4, 4, 3, 3, 3])
+    scales = jax.jit(lambda: jax.lax.scan(epoch, trainer.init(KEY, X[0]), losses)[1])()
+    assert scales.tolist() == [1, 1, 1, 0.5, 0.5, 0.5, 0.25]
+
+
+def test_reduce_on_plateau_with_an_accumulation_size_still_averages_batches():
+    plateau = optax.contrib.reduce_on_plateau(accumulation_size=3)
+    trainer = Trainer(nn.Dense(3), optax.chain(optax.sgd(0.1), plateau))
+    state, losses = jax.jit(lambda: train(trainer))()
+    assert jax.jit(trainer.end_epoch)(state, 0.0).optimizer[1].best_value == pytest.approx(losses.mean())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (optax.lookahead(optax.sgd(0.1), 2, 0.5), "lookahead needs"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1)), "sam needs"),
+        (optax.contrib.dpsgd(0.1, 1.0, 1.0, 0), "dpsgd needs"),
+        (optax.chain(optax.MultiSteps(optax.contrib.reduce_on_plateau(), 2)), "around the whole chain"),
+    ],
+)
+def test_an_optimiser_that_cannot_work_here_says_why(optimizer, message):
+    with pytest.raises(JaxcnnError, match=message):
+        jax.eval_shape(lambda: train(Trainer(nn.Dense(3), optimizer)))
