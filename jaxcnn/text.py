@@ -2,7 +2,7 @@
 
 import html
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _UNSAFE = "Cc", "Cs", "Zl", "Zp"  # controls, halves of surrogate pairs, and line breaks
 
@@ -10,6 +10,17 @@ _UNSAFE = "Cc", "Cs", "Zl", "Zp"  # controls, halves of surrogate pairs, and lin
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that it cannot drive a terminal."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNSAFE else c for c in text)
+
+
+def folded(text: str) -> str:
+    """The text as names are compared: in one letter case and one Unicode form, and with forward slashes."""
+    return unicodedata.normalize("NFKC", text).casefold().replace("\\", "/")
+
+
+def some(items: Iterable[object]) -> str:
+    """The first few items, for a message."""
+    shown = [repr(item) for item in items]
+    return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
 
 
 def csv_cell(text: str) -> str:

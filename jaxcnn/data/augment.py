@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcnn.data.preprocessing import LUMA
 from jaxcnn.errors import JaxcnnError, ShapeError, unknown
 from jaxcnn.ops.operands import is_float
 
 Batch = tuple[Array, Array]
 Strength = float | Array
-_LUMA = (0.299, 0.587, 0.114)
 _PAD_MODES = ("reflect", "zeros")
 
 
@@ -93,7 +93,7 @@ def colour_jitter(key: Array, images: Array, targets: Array, strength: Strength 
     brightness, contrast, saturation = (_spread(factor, images) for factor in factors)
     x = grey = images.astype(jnp.float32)
     if images.shape[-1] == 3:
-        grey = sum(weight * x[..., channel, None] for channel, weight in enumerate(_LUMA))  # type: ignore[assignment]
+        grey = sum(weight * x[..., channel, None] for channel, weight in enumerate(LUMA))  # type: ignore[assignment]
         x = x + (saturation - 1) * (x - grey)
     level = grey.mean(axis=range(1, x.ndim), keepdims=True)
     return _like(brightness * (x + (contrast - 1) * (x - level)), images), targets

@@ -4,17 +4,20 @@ import dataclasses
 import functools
 import hashlib
 import json
-import math
+import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 
-from jaxcnn.data import identities, labels
-from jaxcnn.data.inference import infer_from_arrays, infer_from_files, with_statistics
+from jaxcnn.data import identities, inference, labels, resizing, trees
 from jaxcnn.data.preprocessing import Preprocessing
-from jaxcnn.data.splits import ArraySplit, FileSplit, Split
+from jaxcnn.data.source import Source, are_files, check_finite
+from jaxcnn.data.splits import ArraySplit, FileSplit, Split, hold_out
+from jaxcnn.data.task import Task
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.text import some
 
 MEMORY_LIMIT = 2**30
 
@@ -25,35 +28,41 @@ class Dataset:
 
     Attributes:
         validation: empty only if `validation=0` was asked for.
-        classes: the name of each label, or None for regression.
-        skipped: a line for each image left out: for want of a label, or by `skip_bad`.
+        skipped: a line for each file left out: for want of a label, as a copy, or by `skip_bad`.
     """
 
     train: Split
     validation: Split
     test: Split | None
-    classes: tuple[str, ...] | None
+    task: Task
     preprocessing: Preprocessing
     skipped: tuple[str, ...] = ()
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The name of each label, or None for regression."""
+        return self.task.classes
+
+    def describe(self) -> str:
+        """How the data was read, in two lines."""
+        counts = (
+            f"{len(self.train):,} training, {len(self.validation):,} validation and {len(self.test or ()):,}"
+        )
+        left_out = f"; {len(self.skipped):,} left out" if self.skipped else ""
+        return f"{counts} test examples: {self.preprocessing.describe()}{left_out}\n{self.task.describe()}"
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
         """A short text for each part, so that comparing two fingerprints names what changed."""
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
         digest = hashlib.sha256(json.dumps(self.classes).encode()).hexdigest()[:16]
+        task = {name: value for name, value in self.task.to_dict().items() if name != "names"}
         return {
             **{name: split.fingerprint() if split else "none" for name, split in splits.items()},
             "classes": f"{len(self.classes)} classes, {digest}" if self.classes else "none",
+            "task": json.dumps(task),
             "preprocessing": json.dumps(self.preprocessing.to_dict()),
         }
-
-
-class Source(NamedTuple):
-    """Data as it was read: `(inputs, labels)` by split. Files are an object array of their paths."""
-
-    parts: dict[str, tuple[np.ndarray, np.ndarray]]
-    names: Sequence[str] | None = None  # of the label indices
-    skipped: tuple[str, ...] = ()
 
 
 def from_arrays(
@@ -62,15 +71,20 @@ def from_arrays(
     *,
     validation: float | tuple[Any, Any] = 0.1,
     test: tuple[Any, Any] | None = None,
-    classes: Sequence[str] | None = None,
+    task: Any = None,
+    classes: Any = None,
+    ignore: Any = None,
+    channels: str | None = None,
     preprocessing: Preprocessing | None = None,
     seed: int = 0,
 ) -> Dataset:
     """A data set from inputs `x`, `(examples, *spatial, channels)`, and their labels `y`.
 
-    Integers and strings in `y` are classes, per example or per pixel; floats are values to regress on.
-    `validation` is the fraction of `x` to hold out or, like `test`, a pair `(x, y)`. `classes` names the
-    labels. `preprocessing` is a pretrained model's own; by default it is measured on the training split.
+    Integers and strings in `y` are classes, per example or per pixel; rows of 0 and 1 are several labels;
+    floats are values to regress on. `validation` is the fraction of `x` to hold out or, like `test`, a pair
+    `(x, y)`. `classes` names the labels, or the values. See `load` for the other options.
+
+    `x` and `y` may be dicts or tuples of arrays. `task`, `classes` and `ignore` are then dicts by head.
 
     >>> data = from_arrays(np.zeros((20, 8, 8), np.uint8), ["cat", "dog"] * 10)
     >>> data.train, data.validation, data.classes
@@ -78,18 +92,34 @@ def from_arrays(
     """
     pairs = {"train": (x, y), "validation": validation, "test": test}
     parts = {name: _as_arrays(name, *pair) for name, pair in pairs.items() if isinstance(pair, tuple | list)}
-    fraction = 0 if isinstance(validation, tuple | list) else validation
     return assemble(
-        Source(parts), validation=fraction, seed=seed, classes=classes, preprocessing=preprocessing
+        Source(parts),
+        validation=0 if isinstance(validation, tuple | list) else validation,
+        seed=seed,
+        task=task,
+        classes=classes,
+        ignore=ignore,
+        channels=channels,
+        preprocessing=preprocessing,
     )
 
 
-def _as_arrays(name: str, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+def held_out(data: Dataset | tuple[Any, Any], preprocessing: Preprocessing, task: Task) -> Split:
+    """What to score a model on, with its labels: a data set's test or else validation split, or `(x, y)`."""
+    if not isinstance(data, Dataset):
+        return pick(Source({"test": _as_arrays("test", *data)}), ["test"], preprocessing, task)
+    split: Any = data.test or data.validation
+    return dataclasses.replace(split, targets=labels.relabel(split.targets, data.task, task))
+
+
+def _as_arrays(name: str, x: Any, y: Any) -> tuple[Any, Any]:
     try:
-        x, y = np.asarray(x), np.asarray(y)
+        x, y = trees.plain(x, np.asarray), trees.plain(y, np.asarray)
+    except JaxcnnError:
+        raise
     except ValueError:
         raise JaxcnnError(f"the {name} examples differ in shape. Resize or pad them to one.") from None
-    return (x.astype(np.float32) if x.dtype == object else x), y
+    return jax.tree.map(lambda part: part.astype(np.float64) if part.dtype == object else part, x), y
 
 
 def assemble(
@@ -97,71 +127,129 @@ def assemble(
     *,
     validation: float,
     seed: int,
-    classes: Sequence[str] | None,
+    task: Any,
+    classes: Any,
+    ignore: Any,
+    channels: str | None,
     preprocessing: Preprocessing | None,
-    size: int | tuple[int, int] | None = None,
+    size: inference.Size = None,
     memory_limit: int = MEMORY_LIMIT,
 ) -> Dataset:
-    """Encode the labels, hold out validation data, and settle the preprocessing from what is left."""
+    """Settle the task, hold out validation data, and measure the scales on what is left."""
     if "train" not in source.parts:
         raise JaxcnnError(f"there is no training data, only {' and '.join(source.parts)} data.")
-    _check(source)
-    inputs = {name: x for name, (x, _) in source.parts.items()}
-    from_files = inputs["train"].dtype == object
-    steps = preprocessing or (infer_from_files if from_files else infer_from_arrays)(inputs["train"], size)
-    given = {name: labels.tidy(y, steps.shape) for name, (_, y) in source.parts.items()}
-    targets, classes = labels.encode(given, source.names, classes)
-    if from_files and classes and len(classes) < 2:
-        raise JaxcnnError(f"all the training images have the label {classes[0]!r}. Add a second class.")
-    if "validation" not in inputs:
-        held = labels.hold_out(targets["train"], validation, seed)
-        for arrays in (inputs, targets):
-            arrays["train"], arrays["validation"] = arrays["train"][~held], arrays["train"][held]
-    splits = {name: _split(name, inputs[name], targets[name], steps) for name in inputs}
-    if (
-        sum(map(len, splits.values())) * math.prod(steps.shape) * np.dtype(steps.dtype).itemsize
-        <= memory_limit
-    ):
-        splits = {name: s.in_memory() if isinstance(s, FileSplit) else s for name, s in splits.items()}
-    steps = preprocessing or with_statistics(steps, splits["train"])
-    return Dataset(splits["train"], splits["validation"], splits.get("test"), classes, steps, source.skipped)
+    source = _checked(source._replace(parts={"train": source.parts["train"], **source.parts}))
+    x, y = source.parts["train"]
+    steps = inference.infer(x, y, preprocessing, size, channels)
+    sides = _sides(steps, x)
+    settled = labels.settle(source, sides, task, classes, ignore)
+    if are_files(x) and settled.kind == "classification" and settled.outputs < 2:
+        raise JaxcnnError(f"all the training images have the label {settled.names[0]!r}. Add a second class.")
+    steps, splits = _splits(source, settled, steps, sides)
+    if "validation" not in splits:
+        whole = splits["train"]
+        held = hold_out(whole, validation, seed)
+        splits["train"], splits["validation"] = whole.subset(~held), whole.subset(held)
+    skipped = source.skipped
+    if are_files(x):
+        skipped += _settle_files(splits, memory_limit)
+    if not isinstance(task, Task):
+        settled = settled.scaled_to(splits["train"].targets)
+    if preprocessing is None:
+        steps = inference.with_statistics(steps, splits["train"])
+    return Dataset(splits["train"], splits["validation"], splits.get("test"), settled, steps, skipped)
 
 
 def pick(
-    source: Source, wanted: Iterable[str], preprocessing: Preprocessing, classes: Sequence[str] | None
+    source: Source, wanted: Iterable[str], preprocessing: Preprocessing, task: Task | Sequence[str] | None
 ) -> Split:
-    """The first of the wanted splits that the source has, as a trained model takes it."""
-    _check(source)
+    """The first of the wanted splits that the source has, as a model with this task or classes takes it."""
     name = next(name for name in wanted if name in source.parts)
-    x, y = source.parts[name]
-    y = labels.tidy(y, preprocessing.shape)
-    if classes is None:
-        if y.dtype.kind == "U" or source.names:
-            raise JaxcnnError("the data is labelled with classes, but the model has none. Pass classes=.")
-        y = y.astype(np.float32)
-    targets, _ = labels.encode({name: y}, source.names, classes)
-    return _split("evaluation", x, targets[name], preprocessing)
+    source = _checked(source._replace(parts={name: source.parts[name]}))
+    sides = _sides(preprocessing, source.parts[name][0])
+    if not isinstance(task, Task):
+        task = Task("regression") if task is None else labels.settle(source, sides, classes=task)
+    return _splits(source, task, preprocessing, sides)[1][name]
 
 
-def _check(source: Source) -> None:
-    for name, (x, y) in source.parts.items():
-        if x.dtype != object and (x.ndim < 2 or x.dtype.kind not in "biufV"):
-            raise JaxcnnError(f"the {name} inputs must be a batch of numbers, got {x.dtype} {x.shape}.")
-        if x.shape[:1] != y.shape[:1] or not x.size:
-            raise JaxcnnError(
-                f"the {name} data needs a label for each of one or more inputs, "
-                f"got inputs {x.shape} and labels {y.shape}."
+def _checked(source: Source) -> Source:
+    """The source with its labels as numbers or names, unless its inputs are unusable."""
+    if source.found is None:
+        parts = {name: (x, trees.plain(y, labels.as_array)) for name, (x, y) in source.parts.items()}
+        source = source._replace(parts=parts)
+    for name, (inputs, targets) in source.parts.items():
+        for x in jax.tree.leaves(inputs):
+            least = 1 if trees.is_tree(inputs) else 2
+            if not are_files(x) and (x.ndim < least or x.dtype.kind not in "biufV"):
+                raise JaxcnnError(f"the {name} inputs must be a batch of numbers, got {x.dtype} {x.shape}.")
+            for y in jax.tree.leaves(targets):
+                if x.shape[:1] != y.shape[:1] or not x.size:
+                    raise JaxcnnError(
+                        f"the {name} data needs a label for each of one or more inputs, "
+                        f"got inputs {x.shape} and labels {y.shape}."
+                    )
+            if x.dtype.kind == "f":
+                check_finite(f"{name} inputs", x)
+    return source
+
+
+def _sides(preprocessing: Preprocessing, x: Any) -> list[tuple[int, ...]]:
+    """The spatial shapes of the inputs: as prepared, and then as given."""
+    prepared = [example.shape[1:-1] for example in jax.tree.leaves(preprocessing.example())]
+    return prepared + [
+        given.shape[1 : len(own) + 1] for own, given in zip(prepared, jax.tree.leaves(x), strict=False)
+    ]
+
+
+def _splits(
+    source: Source, task: Task, steps: Preprocessing, sides: labels.Sides
+) -> tuple[Preprocessing, dict[str, Split]]:
+    if any(head.kind == "segmentation" for _, head in task.parts()):
+        steps = steps.uncropped()
+    splits: dict[str, Split] = {}
+    for name, targets in labels.encode(source, task, sides).items():
+        x = source.parts[name][0]
+        if are_files(x):
+            splits[name] = FileSplit(x.tolist(), targets, steps)
+            continue
+        inputs = steps.prepare(x)
+        for given, prepared in zip(jax.tree.leaves(x), jax.tree.leaves(inputs), strict=True):
+            if len(prepared) != len(given):
+                raise JaxcnnError(f"inputs of shape {given.shape} are no batch of {steps.describe()}.")
+            if given.shape[1:3] != prepared.shape[1:3] and given.ndim > 2:
+                targets = jax.tree.map(functools.partial(_resized, given, prepared), targets)
+        splits[name] = ArraySplit(inputs, targets, identities.of_arrays(x))
+    return steps, splits
+
+
+def _resized(given: np.ndarray, prepared: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    if targets.shape[1:3] != given.shape[1:3]:
+        return targets
+    if targets.dtype.kind == "f":
+        raise JaxcnnError("per-pixel values are not resized. Resize the images and targets yourself.")
+    return resizing.nearest(targets, prepared.shape[:3])
+
+
+def _settle_files(splits: dict[str, Any], memory_limit: int) -> tuple[str, ...]:
+    """Take copies of training files out of the other splits, and list them. Decode what fits in memory."""
+    train = splits["train"] = dataclasses.replace(splits["train"], draft=True)
+    copies: list[str] = []
+    originals = dict(zip(train.identities.tolist(), train.paths, strict=True))
+    for name in [name for name in splits if name != "train"]:
+        split = splits[name]
+        is_copy = np.isin(split.identities, train.identities)
+        twins = split.subset(is_copy)
+        found = [
+            f"{path} is a copy of {originals[i]}"
+            for path, i in zip(twins.paths, twins.identities.tolist(), strict=True)
+        ]
+        if found and is_copy.all():
+            raise JaxcnnError(f"every {name} file is also a training file: {some(found)}. Remove the copies.")
+        if found:
+            logging.getLogger("jaxcnn").warning(
+                "Left out of the %s data %d: %s", name, len(found), some(found)
             )
-        if x.dtype.kind == "f":
-            labels.check_finite(f"{name} inputs", x)
-
-
-def _split(name: str, x: np.ndarray, targets: np.ndarray, preprocessing: Preprocessing) -> Split:
-    if x.dtype == object:
-        return FileSplit(x.tolist(), targets, preprocessing, draft=name == "train")
-    inputs = preprocessing.prepare(x)
-    if len(inputs) != len(x):
-        raise JaxcnnError(f"inputs of shape {x.shape} are no batch of examples of {preprocessing.shape}.")
-    if targets.ndim > 2 and targets.shape[1:3] == x.shape[1:3] != inputs.shape[1:3]:
-        raise JaxcnnError("per-pixel targets are not resized. Resize the images and targets yourself.")
-    return ArraySplit(inputs, targets, identities.of_arrays(x))
+        splits[name], copies = split.subset(~is_copy), copies + found
+    if sum(split.nbytes for split in splits.values()) <= memory_limit:
+        splits.update({name: split.in_memory() for name, split in splits.items()})
+    return tuple(copies)

@@ -8,25 +8,68 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcnn.data import tables
-from jaxcnn.data.dataset import Source
+from jaxcnn.data import pairs, tables
+from jaxcnn.data.bands import read_array
+from jaxcnn.data.files import SUFFIXES, examples_among, visible_entries, walk
 from jaxcnn.data.formats import SPLIT_NAMES, split_in
-from jaxcnn.data.images import SUFFIXES, read_image, visible_entries, walk_images
-from jaxcnn.data.labels import some
+from jaxcnn.data.images import decode
+from jaxcnn.data.source import Example, Source, collect
 from jaxcnn.data.splits import in_parallel
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.text import some
 
 Labelled = dict[str, tuple[str, str]]  # each file's split and label
 
 
-def read_images(path: Path, label_column: str | None, regression: bool | None, skip_bad: bool) -> Source:
-    """The labelled images of a folder, or of the folder that a table of labels lies in."""
+def read_files(path: Path, label_column: str | None, kind: str | None, skip_bad: bool) -> Source:
+    """The labelled examples of a folder, or of the folder that a table of labels lies in."""
     root = path if path.is_dir() else path.parent
     if path != root and path.suffix.lower() not in tables.SUFFIXES:
         raise JaxcnnError(f"{str(path)!r} is no folder, .csv, .npz or CIFAR archive. Pass the data's folder.")
-    files = list(walk_images(root))
+    everything = list(walk(root))
+    files = examples_among(everything)
     if not files:
-        raise JaxcnnError(f"{str(root)!r} holds no images, IDX files or CIFAR binary files.")
+        note = f", only {some(map(os.path.basename, everything))}" if everything else ""
+        raise JaxcnnError(
+            f"{str(root)!r} holds no images, .npy files, IDX files or CIFAR binary files{note}."
+        )
+    paired, lone = pairs.find_pairs(root, everything)
+    masks = {*lone, *(pair.label for pair in paired)}
+    files = examples_among([file for file in everything if file not in masks])
+    if kind == "segmentation" or (paired and kind is None and path == root and not label_column):
+        if not paired:
+            raise _no_pairs(root)
+        problems = _checked([f"{mask} has no image" for mask in lone], "mask", skip_bad)
+        source = pairs.read_pairs(root, paired, problems, skip_bad)
+        examples = paired
+    else:
+        examples, problems, is_table = _labelled(path, root, files, label_column, skip_bad)
+        usable = _readable(examples, problems) if skip_bad else examples
+        texts = [example.label for example in usable]
+        regression = None if kind is None else kind == "regression"
+        labels = (
+            tables.interpret(texts, regression) if texts and (is_table or regression) else np.array(texts)
+        )
+        source = Source(collect(usable, labels))
+    labelled = {example.file for example in examples}
+    problems += [f"{file} has no label" for file in files if file not in labelled]
+    known = {*files, *labelled, *masks}
+    problems += [
+        f"{file} is not like the other examples"
+        for file in everything
+        if file not in known and os.path.dirname(file) != str(root)
+    ]
+    if not source.parts:
+        raise JaxcnnError(f"nothing under {str(root)!r} is usable: {some(problems)}.")
+    if problems:
+        logging.getLogger("jaxcnn").warning("Left out %d: %s", len(problems), some(problems))
+    return source._replace(skipped=tuple(problems))
+
+
+def _labelled(
+    path: Path, root: Path, files: Sequence[str], label_column: str | None, skip_bad: bool
+) -> tuple[list[Example], list[str], bool]:
+    """The examples, the rows that were skipped, and whether tables gave the labels."""
     found = _read_tables(path, root, files)
     labelled, unplaced = _by_folder(root, files)
     has_classes = len({label for _, label in labelled.values()}) > 1 and len(unplaced) < len(labelled)
@@ -43,25 +86,28 @@ def read_images(path: Path, label_column: str | None, regression: bool | None, s
         labelled, problems = _by_table(found, label_column)
     else:
         _check_layout(root, labelled, unplaced)
+    # In the order of the files, so that the order of a table's rows changes nothing.
+    examples = [Example(file, *labelled[file]) for file in files if file in labelled]
+    return examples, _checked(problems, "row", skip_bad), bool(found)
+
+
+def _checked(problems: list[str], what: str, skip_bad: bool) -> list[str]:
     if problems and not skip_bad:
-        raise JaxcnnError(f"{len(problems)} bad row(s): {some(problems)}. Correct them, or set skip_bad.")
-    problems += [f"{file} has no label" for file in files if file not in labelled]
-    if skip_bad:
-        paths = list(labelled)
-        for file, fault in zip(paths, in_parallel(_fault, paths), strict=True):
-            if fault:
-                problems.append(fault)
-                del labelled[file]
-    if not labelled:
-        raise JaxcnnError(f"nothing under {str(root)!r} is usable: {some(problems)}.")
-    if problems:
-        logging.getLogger("jaxcnn").warning("Left out %d: %s", len(problems), some(problems))
-    paths = [file for file in files if file in labelled]  # the order of a table's rows changes nothing
-    splits, texts = zip(*(labelled[file] for file in paths), strict=True)
-    labels = tables.interpret(texts, regression) if found or regression else np.array(texts)
-    masks = {split: np.array(splits) == split for split in dict.fromkeys(splits)}
-    parts = {split: (np.array(paths, object)[mask], labels[mask]) for split, mask in masks.items()}
-    return Source(parts, skipped=tuple(problems))
+        raise JaxcnnError(f"{len(problems)} bad {what}(s): {some(problems)}. Correct them, or set skip_bad.")
+    return problems
+
+
+def _readable(examples: Sequence[Example], problems: list[str]) -> list[Example]:
+    faults = list(in_parallel(_fault, [example.file for example in examples]))
+    problems += filter(None, faults)
+    return [example for example, fault in zip(examples, faults, strict=True) if not fault]
+
+
+def _no_pairs(root: Path) -> JaxcnnError:
+    return JaxcnnError(
+        f"the images and masks under {str(root)!r} do not share names. "
+        "Give each mask its image's name, as in images/0012.jpg and masks/0012.png."
+    )
 
 
 def find_tables(folder: Path) -> list[Path]:
@@ -138,7 +184,7 @@ def _check_layout(root: Path, labelled: Labelled, unplaced: Sequence[str]) -> No
             "or add a CSV with a column of their file names and a column of labels."
         )
     if "images" in classes and classes & {"masks", "labels", "annotations"}:
-        raise JaxcnnError(f"{str(root)!r} holds images and masks, not classes. Pass them to from_arrays.")
+        raise _no_pairs(root)
     if len(unplaced) > len(labelled):
         raise JaxcnnError(
             f"most images lie in no class folder: {some(unplaced)}. Sort them, or move them away."
@@ -165,7 +211,7 @@ def _by_table(found: Sequence[tables.Table], column: str | None) -> tuple[Labell
 
 def _fault(path: str) -> str:
     try:
-        read_image(path, at_least=1)
+        read_array(path, deep=False) or decode(path, 1)
     except JaxcnnError as error:
         return str(error)
     return ""

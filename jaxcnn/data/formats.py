@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcnn.data.dataset import Source
-from jaxcnn.data.images import reading, visible_entries
-from jaxcnn.data.labels import some
+from jaxcnn.data.files import visible_entries
+from jaxcnn.data.images import reading
+from jaxcnn.data.source import Source
+from jaxcnn.text import some
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -1,4 +1,4 @@
-"""Finding and decoding image files."""
+"""Decoding image files."""
 
 import contextlib
 import os
@@ -7,8 +7,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,19 +17,25 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 150_000_000
+TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels. Scale it down"
 
 # Not all that Pillow opens: its EPS reader runs Ghostscript on the file.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
-# HEIC is listed, though unreadable, so that a phone's photos raise an error and are not passed over.
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".avif", ".pbm", ".pgm", ".ppm", ".heic", ".heif"),
-)
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM", "JPEG2000")
 _DAMAGE = (
     *(OSError, EOFError, ValueError, SyntaxError),  # Pillow raises SyntaxError for a broken PNG
     *(struct.error, zlib.error, zipfile.BadZipFile, tarfile.TarError),
 )
-_SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+_ORIENTATION = 0x0112
+# For each EXIF orientation: whether to swap the axes, and which of them to mirror after that.
+_TURNS = {
+    2: (False, (1,)),
+    3: (False, (0, 1)),
+    4: (False, (0,)),
+    5: (True, ()),
+    6: (True, (1,)),
+    7: (True, (0, 1)),
+    8: (True, (0,)),
+}
 
 
 @contextlib.contextmanager
@@ -51,25 +56,57 @@ def read_image(path: str | os.PathLike[str], *, at_least: int | None = None) -> 
     return np.array(decode(path, at_least))
 
 
-def decode(path: str | os.PathLike[str], at_least: int | None) -> "Image":
-    """`read_image`, as a Pillow image."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator["Image"]:
+    """An image file of which only the header has been read. Damage met while it is open names the file."""
+    from PIL import Image, UnidentifiedImageError
 
-    too_large = f"it has more than {MAX_PIXELS:,} pixels. Scale it down"
     with reading(path):
         try:
             with Image.open(path, formats=_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(too_large)
-                if at_least:
-                    image.draft(None, (at_least, at_least))
-                _scale_transparent_colour(image)
-                ImageOps.exif_transpose(image, in_place=True)
-                return _rgb(image)
+                    raise ValueError(TOO_LARGE)
+                yield image
         except Image.DecompressionBombError:
-            raise ValueError(too_large) from None
+            raise ValueError(TOO_LARGE) from None
         except UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(_FORMATS)}. Convert or remove it") from None
+
+
+def decode(path: str | os.PathLike[str], at_least: int | None) -> "Image":
+    """`read_image`, as a Pillow image."""
+    with opened(path) as image:
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        _scale_transparent_colour(image)
+        return as_rgb(upright(image))
+
+
+def upright(image: "Image") -> "Image":
+    """The image, decoded and turned as its EXIF says. Pillow's own way fails on a tag of a wrong type."""
+    from PIL.Image import Transpose
+
+    image.load()
+    try:
+        swapped, mirrored = _turn(image.getexif().get(_ORIENTATION))
+    except _DAMAGE:  # the pixels are whole
+        return image
+    image = image.transpose(Transpose.TRANSPOSE) if swapped else image
+    for axis in mirrored:
+        image = image.transpose((Transpose.FLIP_TOP_BOTTOM, Transpose.FLIP_LEFT_RIGHT)[axis])
+    return image
+
+
+def upright_array(pixels: np.ndarray, orientation: Any) -> np.ndarray:
+    """`upright`, for `(height, width, channels)`."""
+    swapped, mirrored = _turn(orientation)
+    return np.flip(pixels.swapaxes(0, 1) if swapped else pixels, mirrored)
+
+
+def _turn(orientation: Any) -> tuple[bool, tuple[int, ...]]:
+    if isinstance(orientation, tuple | bytes) and orientation:
+        orientation = orientation[0]
+    return _TURNS.get(int(orientation or 1), (False, ()))
 
 
 def _scale_transparent_colour(image: "Image") -> None:
@@ -84,7 +121,8 @@ def _scale_transparent_colour(image: "Image") -> None:
         image.info["transparency"] = colour * 255 // top
 
 
-def _rgb(image: "Image") -> "Image":
+def as_rgb(image: "Image") -> "Image":
+    """An image of any mode in 8-bit RGB, with transparency composited on white."""
     from PIL import Image
 
     if image.mode[0] in "IF":  # deep greyscale, which `convert` would clip to white
@@ -98,27 +136,3 @@ def _rgb(image: "Image") -> "Image":
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without what editors, archivers and operating systems leave there."""
-    with reading(folder), os.scandir(folder) as entries:
-        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def walk_images(folder: str | os.PathLike[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """`list_images` as strings, which take a fifth of the memory of paths."""
-    real = os.path.realpath(folder)
-    if real in parents:  # a link back to a folder above
-        return
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            yield from walk_images(entry.path, (*parents, real))
-        elif entry.name.lower().endswith(SUFFIXES):
-            yield entry.path
-
-
-def list_images(folder: str | os.PathLike[str]) -> list[Path]:
-    """The image files at any depth under a folder, once each and by name. Hidden files are left out."""
-    return [Path(path) for path in walk_images(folder)]

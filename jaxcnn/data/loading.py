@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxcnn.data import folders, formats, named
-from jaxcnn.data.dataset import MEMORY_LIMIT, Dataset, Source, assemble, pick
-from jaxcnn.data.images import visible_entries
+from jaxcnn.data.dataset import MEMORY_LIMIT, Dataset, assemble, pick
+from jaxcnn.data.files import visible_entries
+from jaxcnn.data.masks import Ignore
 from jaxcnn.data.preprocessing import Preprocessing
+from jaxcnn.data.source import Source
 from jaxcnn.data.splits import Split
+from jaxcnn.data.task import KINDS, Task
 from jaxcnn.errors import JaxcnnError, unknown
 
 
@@ -17,7 +20,10 @@ def load(
     *,
     validation: float = 0.1,
     seed: int = 0,
-    size: int | tuple[int, int] | None = None,
+    task: str | Task | None = None,
+    ignore: Ignore = None,
+    size: int | tuple[int, ...] | None = None,
+    channels: str | None = None,
     preprocessing: Preprocessing | None = None,
     classes: Sequence[str] | None = None,
     label_column: str | None = None,
@@ -25,17 +31,21 @@ def load(
     skip_bad: bool = False,
     memory_limit: int = MEMORY_LIMIT,
 ) -> Dataset:
-    """A data set by name, or from a folder per class, a CSV of labels, a `.npz`, or IDX or CIFAR files.
+    """A data set by name, or from class folders, images and masks, a CSV, a `.npz`, IDX or CIFAR files.
 
     Args:
         source: "fashion_mnist_sample", "mnist", "fashion_mnist", "cifar10", "cifar100", or a path.
         validation: the fraction of the training data to hold out, if the source has no validation split.
         seed: decides which examples are held out.
+        task: "classification", "multilabel", "segmentation" or "regression", where the data leaves a doubt;
+            or a saved model's own.
+        ignore: what marks void pixels in masks: a value, a "#rrggbb" colour, a class's name, or a list.
         size: the side, or `(height, width)`, to bring images to. Photos default to 224.
+        channels: "first", "last" or "none": where arrays have their channels, if their shape leaves a doubt.
         preprocessing: a pretrained or saved model's own. By default it is measured on the training split.
         classes: a saved model's own. Labels map to them by name.
         label_column: the CSV's column of labels, if its header leaves that open.
-        regression: whether a CSV's labels are values. By default they are if any has a fraction.
+        regression: true for `task="regression"`, and false for `task="classification"`.
         skip_bad: leave out and count unreadable images, and a CSV's rows that lack an image or a label.
         memory_limit: image files that decode to more bytes than this are streamed.
 
@@ -44,8 +54,18 @@ def load(
     """
     if size is not None and preprocessing is not None:
         raise JaxcnnError("pass size or preprocessing, not both: the preprocessing has a size of its own.")
+    kind = task.kind if isinstance(task, Task) else task
+    if kind not in (None, *KINDS, "heads"):
+        raise unknown("task", kind, KINDS)
+    if regression is not None and kind is not None and regression != (kind == "regression"):
+        raise JaxcnnError(f"task is {kind!r}, but regression is {regression}. Leave regression out.")
+    if kind is None and regression is not None:
+        kind = "regression" if regression else "classification"
     return assemble(
-        _read(source, label_column, regression, skip_bad),
+        _read(source, label_column, kind or (None if ignore is None else "segmentation"), skip_bad),
+        task=task,
+        ignore=ignore,
+        channels=channels,
         validation=validation,
         seed=seed,
         size=size,
@@ -58,18 +78,22 @@ def load(
 def load_held_out(
     source: str | os.PathLike[str],
     preprocessing: Preprocessing,
-    classes: Sequence[str] | None,
+    classes: Task | Sequence[str] | None,
     *,
     label_column: str | None = None,
     skip_bad: bool = False,
 ) -> Split:
-    """What to score a trained model on: a source's test split, else its validation split, else all of it."""
-    found = _read(source, label_column, classes is None, skip_bad)
+    """What to score a trained model on: a source's test split, else its validation split, else all of it.
+
+    `classes` is the model's task, or just its classes.
+    """
+    kind = classes.kind if isinstance(classes, Task) else None if classes else "regression"
+    found = _read(source, label_column, kind, skip_bad)
     return pick(found, ("test", "validation", "train"), preprocessing, classes)
 
 
 def _read(
-    source: str | os.PathLike[str], label_column: str | None, regression: bool | None, skip_bad: bool
+    source: str | os.PathLike[str], label_column: str | None, kind: str | None, skip_bad: bool
 ) -> Source:
     if isinstance(source, str) and source in named.NAMES:
         return named.read_named(source)
@@ -86,7 +110,7 @@ def _read(
         return formats.read_idx(files)
     if formats.find_cifar(path) if path.is_dir() else path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
         return formats.read_cifar(path)
-    return folders.read_images(path, label_column, regression, skip_bad)
+    return folders.read_files(path, label_column, kind, skip_bad)
 
 
 def _only_folder(folder: Path) -> Path | None:

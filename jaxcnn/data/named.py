@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from jaxcnn.data import formats
-from jaxcnn.data.dataset import Source
+from jaxcnn.data.source import Source
 from jaxcnn.errors import JaxcnnError
 
 SAMPLE = "fashion_mnist_sample"

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -12,7 +13,9 @@ import numpy as np
 
 from jaxcnn.cores import CORES
 from jaxcnn.data.identities import of_arrays, of_files
+from jaxcnn.data.masks import MaskFiles
 from jaxcnn.data.preprocessing import Preprocessing
+from jaxcnn.data.trees import take
 from jaxcnn.errors import JaxcnnError
 
 Shard = tuple[int, int]  # (this host's index, the number of hosts)
@@ -20,7 +23,7 @@ _PREFETCH_BYTES = 32 * 2**20
 
 
 class Split(abc.ABC):
-    """Inputs, prepared but not normalised, and their targets: int32 labels or float32 values.
+    """Inputs, prepared but not normalised, and their targets: arrays, or pytrees of them. See `Task`.
 
     `batch_size` is always that of the global batch. Host `i` of `shard=(i, n)` gets the i-th of n equal runs
     of each batch, and reads no other example.
@@ -41,6 +44,20 @@ class Split(abc.ABC):
 
     @abc.abstractmethod
     def _taken(self, indices: np.ndarray) -> Self: ...
+
+    @abc.abstractmethod
+    def joined(self, other: Self) -> Self:
+        """These examples and then those of another split of the same data set."""
+
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int:
+        """The memory that the inputs, and any masks that are streamed, take when decoded."""
+
+    def target_chunks(self) -> Iterator[Any]:
+        """All the targets, a few at a time, without reading an input."""
+        chunks = (take(self.targets, slice(start, start + 64)) for start in range(0, len(self), 64))
+        return (jax.tree.map(np.asarray, chunk) for chunk in chunks)
 
     def steps(self, batch_size: int) -> int:
         """The training steps in an epoch. Examples that fill no batch sit out, others in each epoch."""
@@ -81,7 +98,7 @@ class Split(abc.ABC):
         """A short text that changes when the examples, their order or their targets do."""
         digest = hashlib.sha256(self.identities.tobytes())
         for targets in jax.tree.leaves(self.targets):
-            digest.update(targets.tobytes())
+            digest.update((of_files(targets.paths) if isinstance(targets, MaskFiles) else targets).tobytes())
         return f"{len(self)} examples, {digest.hexdigest()[:16]}"
 
 
@@ -98,7 +115,14 @@ class ArraySplit(Split):
             object.__setattr__(self, "identities", of_arrays(self.inputs))
 
     def __repr__(self) -> str:
-        return f"ArraySplit({self.inputs.dtype} {self.inputs.shape})"
+        return f"ArraySplit({jax.tree.map(lambda x: f'{x.dtype} {x.shape}', self.inputs)})"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in jax.tree.leaves(self.inputs))
+
+    def joined(self, other: Self) -> Self:
+        return type(self)(*_joined(*((s.inputs, s.targets, s.identities) for s in (self, other))))
 
     def gather(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return (take((self.inputs, self.targets), row) for row in indices)
@@ -109,7 +133,7 @@ class ArraySplit(Split):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FileSplit(Split):
-    """A split whose image files are decoded as batches are needed. See `Preprocessing.read` for `draft`."""
+    """A split whose files, masks too, are decoded for each batch. See `Preprocessing.read` for `draft`."""
 
     paths: Sequence[str]
     targets: Any
@@ -125,20 +149,32 @@ class FileSplit(Split):
         return f"FileSplit({len(self)} files)"
 
     def gather(self, indices: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        ahead = min(512, max(2 * indices.shape[1], _PREFETCH_BYTES // np.prod(self.preprocessing.shape)))
-        examples = in_parallel(self._read, indices.ravel(), int(ahead))
+        ahead = min(512, max(2 * indices.shape[1], _PREFETCH_BYTES * len(self) // max(self.nbytes, 1)))
+        examples = in_parallel(self._read, indices.ravel(), ahead)
         for row in indices:
-            yield np.stack([next(examples) for _ in row]), self.targets[row]
+            inputs, targets = zip(*(next(examples) for _ in row), strict=True)
+            yield np.stack(inputs), np.stack(targets)
 
     def in_memory(self) -> ArraySplit:
         """The same split, decoded once."""
         inputs = np.empty((len(self), *self.preprocessing.shape), self.preprocessing.dtype)
+        targets = np.empty(self.targets.shape, self.targets.dtype)
         for index, example in enumerate(in_parallel(self._read, range(len(self)))):
-            inputs[index] = example
-        return ArraySplit(inputs, self.targets, self.identities)
+            inputs[index], targets[index] = example
+        return ArraySplit(inputs, targets, self.identities)
 
-    def _read(self, index: int) -> np.ndarray:
-        return self.preprocessing.read(self.paths[index], draft=self.draft)
+    @property
+    def nbytes(self) -> int:
+        arrays = self.preprocessing.example(len(self)), *[self.targets] * isinstance(self.targets, MaskFiles)
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+    def joined(self, other: Self) -> Self:
+        targets, identities = _joined(*((s.targets, s.identities) for s in (self, other)))
+        paths, draft = [*self.paths, *other.paths], self.draft and other.draft
+        return type(self)(paths, targets, self.preprocessing, draft, identities)
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.preprocessing.read(self.paths[index], draft=self.draft), np.asarray(self.targets[index])
 
     def _taken(self, indices: np.ndarray) -> Self:
         targets, identities = take((self.targets, self.identities), indices)
@@ -146,9 +182,36 @@ class FileSplit(Split):
         return dataclasses.replace(self, paths=paths, targets=targets, identities=identities)
 
 
-def take(arrays: Any, rows: Any) -> Any:
-    """The same rows of each array in a pytree."""
-    return jax.tree.map(lambda array: array[rows], arrays)
+def _joined(first: Any, second: Any) -> Any:
+    def join(a: Any, b: Any) -> Any:
+        if isinstance(a, MaskFiles):
+            return dataclasses.replace(a, paths=np.concatenate([a.paths, b.paths]))
+        return np.concatenate([a, b])
+
+    return jax.tree.map(join, first, second)
+
+
+def hold_out(split: Split, fraction: float, seed: int) -> np.ndarray:
+    """A mask of examples drawn at random, the same fraction of each class. Every class keeps an example."""
+    if not 0 <= fraction < 1:
+        raise JaxcnnError(f"validation must be a fraction from 0 to below 1, got {fraction}.")
+    targets = split.targets
+    is_class = getattr(targets, "ndim", 0) == 1 and targets.dtype.kind == "i"
+    groups = targets if is_class else np.zeros(len(split), int)
+    random = np.random.RandomState(seed % 2**32)
+    sizes = np.bincount(groups)
+    shuffled = random.permutation(len(groups))
+    by_group = shuffled[np.argsort(groups[shuffled], kind="stable")]
+    rank = np.empty(len(groups), int)
+    rank[by_group] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    # Taking the lowest relative ranks deals the places out to the classes in proportion.
+    spare = shuffled[rank[shuffled] < sizes[groups[shuffled]] - 1]
+    queue = spare[np.argsort((rank[spare] + 0.5) / sizes[groups[spare]], kind="stable")]
+    if fraction and not len(queue):
+        raise JaxcnnError("no class has a second example to hold out for validation. Add examples.")
+    mask = np.zeros(len(groups), bool)
+    mask[queue[: max(round(fraction * len(groups)), int(fraction > 0))]] = True
+    return mask
 
 
 def in_parallel(function: Callable[[Any], Any], items: Any, ahead: int = 64) -> Iterator[Any]:

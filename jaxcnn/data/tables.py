@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcnn.data import images
+from jaxcnn.data import files as filenames
 from jaxcnn.data.formats import split_in
-from jaxcnn.data.labels import some
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.text import folded, some
 
 SUFFIXES = (".csv", ".tsv")
 _LABEL_HEADERS = {"label", "labels", "class", "classes", "category", "target", "y"}
@@ -28,10 +28,6 @@ _SAMPLED_CHARACTERS = 100_000  # below csv's field limit, which a wrong separato
 Row = tuple[int, list[str]]  # its line number and its cells
 
 
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("\\", "/")
-
-
 class FileIndex:
     """Finds an image from a name with or without its folders and extension, in any letter case."""
 
@@ -40,7 +36,7 @@ class FileIndex:
         self.whole: dict[str, list[str]] = {}
         self.tails: dict[str, list[str]] = {}
         for file in files:
-            relative = _fold(file[len(str(root)) :]).strip("/")
+            relative = folded(file[len(str(root)) :]).strip("/")
             for name in (relative, os.path.splitext(relative)[0]):
                 self.whole.setdefault(name, []).append(file)
                 for tail in _tails(name):
@@ -52,7 +48,7 @@ class FileIndex:
 
     def find(self, name: str) -> list[str]:
         """The files whose path ends in `name`, or else the one whose path `name` ends in."""
-        name = _fold(name)
+        name = folded(name)
         longer = (self.whole[tail] for tail in _tails(name) if tail in self.whole)
         return self.whole.get(name) or self.tails.get(name.removeprefix("./")) or next(longer, [])
 
@@ -76,8 +72,8 @@ class Table:
     def repeats_folders(self) -> bool:
         """Whether each row holds the name of its image's folder, so that the table adds nothing."""
         for _, cells in self.rows:
-            folders = {_fold(Path(file).parent.name) for file in self.index.find(cells[self.file_column])}
-            if folders.isdisjoint(map(_fold, cells)):
+            folders = {folded(Path(file).parent.name) for file in self.index.find(cells[self.file_column])}
+            if folders.isdisjoint(map(folded, cells)):
                 return False
         return _SPLIT_HEADERS.isdisjoint(self.header)
 
@@ -98,7 +94,7 @@ class Table:
                 where,
                 name,
                 self._file(where, name, split),
-                None if _fold(label) in _MISSING else label,
+                None if folded(label) in _MISSING else label,
                 split,
             )
 
@@ -116,9 +112,9 @@ class Table:
 
     def _label_column(self, wanted: str | None) -> int:
         if wanted is not None:
-            if _fold(wanted) not in self.header:
+            if folded(wanted) not in self.header:
                 raise unknown(f"column of {self.path.name}", wanted, self.header)
-            return self.header.index(_fold(wanted))
+            return self.header.index(folded(wanted))
         others = [
             column
             for column, name in enumerate(self.header)
@@ -153,13 +149,13 @@ def read_table(path: Path, index: FileIndex) -> Table | None:
     # Above the first image found there may be titles, the header, and rows whose image is missing.
     words = [i for i in range(first) if not _is_file_name(rows[i][1][column]) and _filled(rows[i][1]) > 1]
     if words:
-        header = [_fold(cell) for cell in rows[words[-1]][1]]
+        header = [folded(cell) for cell in rows[words[-1]][1]]
     else:
         header = [str(number) if cell else "" for number, cell in enumerate(rows[first][1], 1)]
     body = [
         (line, cells)
         for line, cells in rows[words[-1] + 1 if words else 0 :]
-        if [_fold(cell) for cell in cells] != header  # repeated where files were joined
+        if [folded(cell) for cell in cells] != header  # repeated where files were joined
         and (_filled(cells) > 1 or _has_suffix(cells[column]) or index.find(cells[column]))  # else a note
     ]
     while not header[-1]:
@@ -191,7 +187,7 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _has_suffix(name: str) -> bool:
-    return name.lower().endswith(images.SUFFIXES)
+    return name.lower().endswith(filenames.SUFFIXES)
 
 
 def _is_file_name(name: str) -> bool:
@@ -202,7 +198,7 @@ def interpret(texts: Sequence[str], regression: bool | None) -> np.ndarray:
     """Labels as values to regress on or as class names: by default, values if any has a fraction."""
     texts = [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
     counts = Counter(texts)
-    plain = {text: _fold(text).replace("\N{MINUS SIGN}", "-") for text in counts}
+    plain = {text: folded(text).replace("\N{MINUS SIGN}", "-") for text in counts}
     values = {text: float(plain[text].replace(",", ".")) for text in counts if _NUMBER.fullmatch(plain[text])}
     if regression is None:
         regression = any(value % 1 for value in values.values()) and 2 * len(values) > len(counts)

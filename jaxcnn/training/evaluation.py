@@ -14,9 +14,10 @@ from jax.sharding import Mesh
 
 from jaxcnn import nn
 from jaxcnn.checks import check_count
-from jaxcnn.data import Dataset, Preprocessing, Split, labels, load_held_out
-from jaxcnn.data.dataset import Source, pick
+from jaxcnn.data import Dataset, Preprocessing, Split, Task, held_out, load_held_out
+from jaxcnn.data.dataset import pick
 from jaxcnn.data.labels import Classes
+from jaxcnn.data.source import Source
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
 from jaxcnn.ops.operands import is_float, precise
@@ -24,7 +25,7 @@ from jaxcnn.training import feeds
 from jaxcnn.training.devices import Devices, distribute, gather, make_mesh, replicate, split
 from jaxcnn.training.losses import Loss, cross_entropy, squared_error
 from jaxcnn.training.step import Weights
-from jaxcnn.training.task import Batches, is_arrays, is_numbered
+from jaxcnn.training.task import Batches, is_arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,12 +82,8 @@ def evaluate(
     if isinstance(data, str | os.PathLike):
         data = load_held_out(data, steps, classes)
     elif isinstance(data, Dataset):
-        held_out = data.test or data.validation
-        names = None if data.classes is None or is_numbered(data.classes) else data.classes
-        if classes is not None:  # the same name may have another index there
-            targets, _ = labels.encode({"evaluation": held_out.targets}, names, classes)
-            held_out = dataclasses.replace(held_out, targets=targets["evaluation"])  # type: ignore[type-var]
-        data = held_out
+        kind = data.task.kind if classes else "regression"
+        data = held_out(data, steps, Task(kind, classes or ()))
     elif is_arrays(data):
         data = pick(Source({"test": (np.asarray(data[0]), np.asarray(data[1]))}), ["test"], steps, classes)
     elif not isinstance(data, Split):

@@ -58,8 +58,11 @@ def test_per_pixel_labels():
     data = from_arrays(IMAGES, IMAGES[..., :1] // 100)
     assert data.classes == ("0", "1", "2")
     np.testing.assert_array_equal(data.train.targets, data.train.inputs[..., 0] // 100)
+    larger = Preprocessing((16, 24, 3), crop_pct=0.9)
+    resized = from_arrays(IMAGES, IMAGES[..., 0] // 100, preprocessing=larger)
+    np.testing.assert_array_equal(resized.train.targets, data.train.targets.repeat(2, 1).repeat(3, 2))
     with pytest.raises(JaxcnnError, match="not resized"):
-        from_arrays(IMAGES, IMAGES[..., 0] // 100, preprocessing=Preprocessing((16, 16, 3)))
+        from_arrays(IMAGES, IMAGES[..., 0] / 100, preprocessing=larger)
 
 
 @pytest.mark.parametrize(

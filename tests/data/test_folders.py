@@ -44,7 +44,8 @@ def test_validation_never_comes_from_the_test_folder(make_images, contents):
 
 @pytest.mark.parametrize("classes", [("bus", "train"), ("bus", "test tube", "train"), ("test_a", "test_b")])
 def test_classes_that_sound_like_splits(make_images, classes):
-    assert load(make_images({f"{name}/{i}.png": i for name in classes for i in range(2)})).classes == classes
+    files = [f"{name}/{i}.png" for name in classes for i in range(2)]
+    assert load(make_images({file: level for level, file in enumerate(files)})).classes == classes
 
 
 def test_numbered_classes_are_in_numeric_order(make_images):
@@ -87,7 +88,7 @@ def test_size_channels_and_streaming_follow_the_images(make_images):
         ([], "holds no images"),
         (["a.png", "b.png"], "have no labels"),
         (["cat/a.png", "cat/b.png"], "second class"),
-        (["images/a.png", "masks/a.png"], "images and masks"),
+        (["images/a.png", "masks/b.png"], "images and masks"),
         (["test/cat/a.png", "test/dog/a.png"], "no training data"),
         (["train/cat/a.png", "train/dog/a.png", "test/cow/a.png"], "label 'cow' in the test data"),
     ],

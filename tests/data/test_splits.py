@@ -118,7 +118,7 @@ def test_prediction_sees_exactly_what_validation_saw(tmp_path, memory_limit):
     coarse = Image.fromarray(np.random.RandomState(0).randint(0, 256, (9, 12, 3), np.uint8))
     for name in ("a/1", "a/2", "b/1", "b/2"):
         (path := tmp_path / f"{name}.jpg").parent.mkdir(exist_ok=True)
-        coarse.resize((640, 480)).save(path)
+        coarse.resize((640, 480)).save(path, comment=name)  # alike, but no copies
     data = load(tmp_path, size=32, memory_limit=memory_limit)
     predicted = data.preprocessing.prepare(path)
     np.testing.assert_array_equal(next(data.validation.evaluation_batches(1))[0], predicted)

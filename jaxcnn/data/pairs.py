@@ -1,0 +1,159 @@
+"""Folders of images and masks, joined by name, and the list of classes beside them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcnn.data.bands import read_array
+from jaxcnn.data.files import SUFFIXES, visible_entries
+from jaxcnn.data.formats import SPLIT_NAMES
+from jaxcnn.data.images import decode, reading
+from jaxcnn.data.levels import COLOUR, level_of, pack_colours, read_mask
+from jaxcnn.data.source import Example, Source, collect
+from jaxcnn.data.splits import in_parallel
+from jaxcnn.errors import JaxcnnError
+from jaxcnn.text import folded, some
+
+_MASK = r"masks?|labels?|annotations?|annot|ann|segmentations?|segs?|ground.?truths?|gt|trimaps?"
+_IMAGE = r"images?|imgs?|photos?|inputs?|volumes?|scans?|frames?"
+_SPLIT = "|".join(sorted(SPLIT_NAMES, key=len, reverse=True))
+_ROLE = re.compile(rf"(?P<mask>{_MASK})|(?P<split>{_SPLIT})|{_IMAGE}|dir|[-_ .]")
+_AFFIX = re.compile(rf"^(?:({_MASK})|{_IMAGE})(?![a-z])[-_ .]?|[-_ .](?:({_MASK})|{_IMAGE}|l)$")
+_LIST = re.compile(r"(class(es)?|labels?)[-_]?(names?|map|dict|list|colou?rs)?\.(txt|csv|tsv)")
+_GAP = r"[\s,;:|()\[\]\"]"
+_NUMBER = r"-?\d+|#[0-9a-fA-F]{6}"
+_ENTRY = re.compile(rf"{_GAP}*((?:(?:{_NUMBER}){_GAP}+)*)(.*?)((?:{_GAP}+(?:{_NUMBER}))*){_GAP}*")
+
+
+class _Place(NamedTuple):
+    is_mask: bool
+    split: str
+    name: str  # the path, without what tells an image from its mask
+
+
+def _place(relative: str) -> _Place:
+    *folders, stem = folded(relative).rpartition(".")[0].strip("/").split("/")
+    roles = [
+        role
+        for folder in folders
+        if not _ROLE.sub("", folder).strip("0123456789")
+        for role in _ROLE.finditer(folder)
+    ]
+    rest = [left if not (left := _ROLE.sub("", folder)).strip("0123456789") else folder for folder in folders]
+    is_mask = any(role["mask"] for role in roles) or any(map(any, _AFFIX.findall(stem)))
+    split = next((SPLIT_NAMES[role["split"]] for role in roles if role["split"]), "train")
+    return _Place(is_mask, split, "/".join([*filter(None, rest), _AFFIX.sub("", stem)]))
+
+
+def find_pairs(root: Path, files: Sequence[str]) -> tuple[list[Example], list[str]]:
+    """Each image that has a mask, and the masks that have no image. Nothing unless most masks have one."""
+    readable = [file for file in files if file.lower().endswith(SUFFIXES)]
+    if not any(re.search(_MASK, file[len(str(root)) :].lower()) for file in readable):
+        return [], []
+    places: dict[_Place, list[str]] = {}
+    for file in readable:
+        places.setdefault(_place(file[len(str(root)) :]), []).append(file)
+    joined = [
+        (masks, places.get(p._replace(is_mask=False), []), p) for p, masks in places.items() if p.is_mask
+    ]
+    if 2 * sum(bool(images) for _, images, _ in joined) <= len(joined):
+        return [], []
+    for masks, images, _ in joined:
+        if len(masks) > 1 or len(images) > 1:
+            raise JaxcnnError(
+                f"{some(images + masks)} share a name. Keep one image and one mask of each name."
+            )
+    pairs = [Example(images[0], place.split, masks[0]) for masks, images, place in joined if images]
+    return sorted(pairs), [masks[0] for masks, images, _ in joined if not images]
+
+
+def read_pairs(root: Path, pairs: Sequence[Example], problems: list[str], skip_bad: bool) -> Source:
+    """The pairs as a source, with every value that the masks hold. Skipped pairs are added to `problems`."""
+
+    def scan(pair: Example) -> Any:
+        try:
+            return _scan(pair)
+        except JaxcnnError as error:
+            if skip_bad:
+                return error
+            raise
+
+    found: dict[int, str] = {}
+    palette: dict[int, tuple[list[int], str]] = {}
+    kept = []
+    for pair, scanned in zip(pairs, in_parallel(scan, pairs), strict=True):
+        if isinstance(scanned, JaxcnnError):
+            problems.append(str(scanned))
+            continue
+        kept.append(pair)
+        for level, colour in scanned.items():
+            found.setdefault(level, repr(pair.label))
+            if colour and palette.setdefault(level, (colour, pair.label))[0] != colour:
+                raise _two_palettes(palette[level][1], pair.label)
+    if palette and max(found) >= COLOUR:
+        raise _two_palettes(next(iter(palette.values()))[1], found[max(found)].strip("'"))
+    names, levels = _read_list(root, has_colours=max(found, default=0) >= COLOUR)
+    parts = collect(kept, np.array([pair.label for pair in kept], object))
+    return Source(parts, names, kind="segmentation", levels=levels, found=found)
+
+
+def _scan(pair: Example) -> dict[int, list[int] | None]:
+    """The levels in a mask, each with its colour in any palette, once the mask is seen to fit its image."""
+    mask, palette = read_mask(pair.label)
+    stored = read_array(pair.file, deep=False)
+    sides = decode(pair.file, 128).size[::-1] if stored is None else stored.values.shape
+    scales = (np.divide(own, mask.shape) for own in (sides, sides[:-1], sides[1:]) if len(own) == mask.ndim)
+    if not any(scale.max() < 1.02 * scale.min() for scale in scales):
+        raise JaxcnnError(
+            f"the mask {pair.label!r}, of shape {mask.shape}, lacks the proportions of {pair.file!r}. "
+            "Was one of them cropped or turned? Save them alike."
+        )
+    levels = np.flatnonzero(np.bincount(mask.ravel())) if mask.dtype == np.uint8 else np.unique(mask)
+    return {level: palette and palette[3 * level : 3 * level + 3] for level in levels.tolist()}
+
+
+def _two_palettes(first: str, second: str) -> JaxcnnError:
+    return JaxcnnError(
+        f"the masks {first!r} and {second!r} do not share a palette, so an index may be two classes. "
+        "Save all with one palette, or all as RGB."
+    )
+
+
+def _read_list(root: Path, *, has_colours: bool) -> tuple[list[str] | None, list[int] | None]:
+    """The names in a list of classes, and their levels if it gives indices or colours."""
+    paths = [Path(entry) for entry in visible_entries(root) if _LIST.fullmatch(entry.name.lower())]
+    if not paths:
+        return None, None
+    if len(paths) > 1:
+        raise JaxcnnError(f"each of {some(map(str, paths))} could name the classes. Keep one.")
+    with reading(paths[0]):
+        lines = [" ".join(line.split()) for line in paths[0].read_text("utf-8-sig").splitlines()]
+    lines = [line for line in lines if re.search(r"\w", line) and not re.match(r"#(?![0-9a-fA-F]{6})", line)]
+    entries = [match.groups() for line in lines if (match := _ENTRY.fullmatch(line))]
+    rows = [(name, re.findall(_NUMBER, f"{before} {after}")) for before, name, after in entries]
+    counted = [row for row in rows if row[1]]
+    names = [name for name, _ in counted]
+    # Lines without a number, among lines with one, are titles and headers. "zone 1" and "zone 2" are names.
+    if len(counted) > 1 and 2 * len(counted) >= len(rows) and len(set(names)) == len(names) and all(names):
+        with reading(paths[0]):
+            return names, [_level(name, numbers, has_colours) for name, numbers in counted]
+    names = [line.strip(',;" ') for line in (lines if len(lines) != 1 else re.split("[,;]", lines[0]))]
+    return names[1:] if names and names[0].lower() in (
+        "name",
+        "names",
+        "class",
+        "classes",
+    ) else names or None, None
+
+
+def _level(name: str, numbers: list[str], has_colours: bool) -> int:
+    """A class's level from an index, a colour, or an index and then a colour."""
+    levels: list[Any] = list(map(level_of, numbers))
+    if len(levels) > 2 and 0 <= min(levels[-3:]) <= max(levels[-3:]) <= 255:
+        levels[-3:] = [int(pack_colours(levels[-3:]))]
+    if len(levels) > 2:
+        raise ValueError(f"{name!r} has {len(numbers)} numbers. Give its index, or its red, green and blue")
+    return levels[-1 if has_colours else 0]
