@@ -1,12 +1,13 @@
 """The `jaxcnn` command. Each subcommand imports what it needs, which keeps `--help` quick."""
 
 import contextlib
+import io
 import itertools
 import json
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -89,9 +90,7 @@ def summary(
     """Print each layer's output shape, parameters, multiply-adds, memory, receptive field and stride."""
     from jaxcnn import analysis, config, models
 
-    if shape is not None and not re.fullmatch(r"\W*\d+([\Wx]+\d+)*\W*", shape.lower()):
-        raise JaxcnnError(f"--shape {shape} must list whole numbers, as in --shape 224,224,3.")
-    sizes = shape and tuple(map(int, re.findall(r"\d+", shape)))
+    sizes = None if shape is None else _sizes("--shape", shape, "224,224,3")
     network: Any
     if model.lower().endswith(".toml"):
         dataset, trained = config.running.load_inputs(settings := config.read(model))
@@ -137,20 +136,37 @@ def evaluate(
 def predict(
     model: Model,
     images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
-    top: Annotated[int, Option(min=1, help="How many classes to give for each image.")] = 5,
+    top: Annotated[int | None, Option(min=1, help="How many classes to give. By default 5.")] = None,
     format: Annotated[str, Option(help="text, json or csv.")] = "text",
-    batch_size: BatchSize = 32,
+    batch_size: Annotated[int | None, Option(min=1, help="Images or tiles per call.")] = None,
+    out: Annotated[Path | None, Option(help="For segmentation: the folder to write masks in.")] = None,
+    tile: Annotated[
+        str | None, Option(help="Make masks from unscaled tiles, as in 512 or 64,128,128.")
+    ] = None,
+    overlap: Annotated[float, Option(help="The share of a tile that the next one covers too.")] = 0.25,
 ) -> None:
-    """Print the likeliest classes of images, with their probabilities."""
+    """Print the likeliest classes or the values for images, or write their masks."""
     from jaxcnn import models
 
+    if tile is not None and out is None:
+        raise JaxcnnError("--tile is for masks. Name a folder for them with --out.")
+    models.write_predictions((), io.StringIO(), format)  # refuses a misspelt format before any work
+    trained = _open(model)
     failures = []
 
     def note(error: JaxcnnError) -> None:
         failures.append(str(error))
         _complain(error)
 
-    predictions = models.top_classes(_open(model), images, top, batch_size, on_error=note)
+    predictions: Iterable[models.Prediction]
+    if out is None:
+        predictions = models.top_classes(trained, images, top, batch_size, on_error=note)
+    elif trained.task.kind == "segmentation":
+        sides = None if tile is None else _sizes("--tile", tile, "512")
+        options = {"tile": sides, "overlap": overlap, "batch_size": batch_size}
+        predictions = models.write_masks(trained, images, out, on_error=note, **options)
+    else:
+        raise JaxcnnError(f"--out is for masks, and this is {trained.task.kind}. Use > to print to a file.")
     models.write_predictions(predictions, sys.stdout, format)
     if failures:
         raise JaxcnnError(f"{len(failures)} of the files, named above, got no prediction.")
@@ -195,6 +211,12 @@ def _run(command: str, file: Path | None, out: Path | None, resume: bool, overri
 
 def _complain(error: object) -> None:
     print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+
+
+def _sizes(flag: str, text: str, example: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[^\w.-]*\d+(([^\w.-]|x)+\d+)*[^\w.-]*", text.lower()):
+        raise JaxcnnError(f"{flag} {text} must list whole numbers, as in {flag} {example}.")
+    return tuple(map(int, re.findall(r"\d+", text)))
 
 
 def _open(name: str) -> "Trained":

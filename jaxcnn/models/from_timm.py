@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from jaxcnn import nn
-from jaxcnn.data import Preprocessing
+from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.registry import create
 from jaxcnn.models.source import Renames, Source, class_names, next_stage
@@ -132,7 +132,8 @@ def describe(config: Mapping[str, Any], weights: Callable[[], Mapping[str, Any]]
         interpolation=settings.get("interpolation") or "bicubic",
     )
     # One output is a score: a softmax would turn it into 1 for every image.
-    return Source(model if count else model[:-1], renames, classes if count > 1 else None, preprocessing)
+    task = Task("classification", classes) if count > 1 else Task("regression")
+    return Source(model if count else model[:-1], renames, task, preprocessing)
 
 
 def _is_harmless(key: str, value: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxcnn.data import Preprocessing
+from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.resnet import resnet
 from jaxcnn.models.source import Renames, Source, class_names, next_stage
@@ -47,17 +47,14 @@ def describe(config: Mapping[str, Any], processor: Mapping[str, Any]) -> Source:
     )
     classes = class_names(len(labels), None if unnamed else labels)
     headless = config.get("architectures") == ["ResNetModel"]
-    regression = len(labels) == 1 or config.get("problem_type") in (
-        "regression",
-        "multi_label_classification",
-    )
+    if config.get("problem_type") == "multi_label_classification" and not headless:
+        task = Task("multilabel", classes)
+    elif headless or len(labels) == 1 or config.get("problem_type") == "regression":
+        task = Task("regression")
+    else:
+        task = Task("classification", classes)
     preprocessing = _preprocessing(processor, config.get("num_channels", 3))
-    return Source(
-        model[:-1] if headless else model,
-        _RENAMES,
-        None if headless or regression else classes,
-        preprocessing,
-    )
+    return Source(model[:-1] if headless else model, _RENAMES, task, preprocessing)
 
 
 def _preprocessing(processor: Mapping[str, Any], channels: int) -> Preprocessing:
@@ -75,4 +72,5 @@ def _preprocessing(processor: Mapping[str, Any], channels: int) -> Preprocessing
         crop_pct=(processor.get("crop_pct") or 0.875) if cropped else 1.0,
         crop_mode="center" if cropped else "squash",
         interpolation=_PILLOW_FILTERS[processor.get("resample", 3)],
+        crop_rounding="floor",
     )

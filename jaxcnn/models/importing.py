@@ -29,7 +29,7 @@ def pretrained(source: str | os.PathLike[str]) -> Trained:
             raise JaxcnnError(f"{path} names no architecture. Give a checkpoint of timm or transformers.")
     blank = blank_weights(found.model, found.preprocessing)
     params, state = fill(blank, found.convert(tensors(), by_name(*blank)), f"the weights of {source}")
-    return Trained(found.model, params, state, found.classes, found.preprocessing)
+    return Trained(found.model, params, state, found.task, found.preprocessing)
 
 
 def open_model(source: str | os.PathLike[str]) -> Trained:

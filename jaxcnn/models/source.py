@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxcnn import nn
-from jaxcnn.data import Preprocessing
+from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError
 
 Renames = Sequence[tuple[str, Any]]  # arguments of `re.sub`, applied in turn
@@ -21,7 +21,7 @@ class Source:
 
     model: nn.Sequential
     renames: Renames
-    classes: tuple[str, ...] | None
+    task: Task
     preprocessing: Preprocessing
 
     def convert(self, tensors: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:

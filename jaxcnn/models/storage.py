@@ -21,7 +21,7 @@ from jaxcnn.models.weights import read_weights
 
 MANIFEST = "model.json"
 FORMAT = "jaxcnn-model"
-VERSION = 1
+VERSION = 2
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")  # pathlib folds the two slashes; one letter is a drive
 

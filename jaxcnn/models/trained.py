@@ -2,109 +2,159 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcnn import nn
-from jaxcnn.checks import check_count
-from jaxcnn.data import Preprocessing
-from jaxcnn.errors import JaxcnnError
-from jaxcnn.models import storage
-from jaxcnn.models.batching import prepared
+from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task, trees
+from jaxcnn.data.task import numbered
+from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.models import batching, heads, masks, storage
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
 from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.nn.layer import Tree
-from jaxcnn.nn.linear import Weighted
 
-_VALUES_PER_BATCH = 16 * 224 * 224 * 3
+Outputs = Task | Sequence[str] | int | None  # a task, its classes or their number, or None for values
+_OF_THE_TASK: Any = object()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Trained:
-    """A model, its weights, the name of each output (None for regression) and how inputs are prepared."""
+    """A model, its weights, how inputs are prepared, and the task that says what its outputs mean.
+
+    `classes` is the task itself, or stands for one: names make a classifier (of pixels, if the model has
+    outputs for each), and None leaves the outputs as they are.
+    """
 
     model: nn.Layer
     params: Tree
     state: Tree
-    classes: tuple[str, ...] | None
     preprocessing: Preprocessing
+    task: Task
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.preprocessing, Preprocessing):
+    def __init__(
+        self,
+        model: nn.Layer,
+        params: Tree,
+        state: Tree,
+        classes: Task | Sequence[str] | None = _OF_THE_TASK,
+        preprocessing: Preprocessing | None = None,
+        task: Task | None = None,
+    ) -> None:
+        if not isinstance(preprocessing, Preprocessing):
             raise JaxcnnError(
                 "preprocessing must be a jaxcnn.data.Preprocessing. For inputs that need none, pass "
                 'Preprocessing(shape_of_one_example, dtype="float32", white=None).'
             )
-        if isinstance(self.classes, str):
-            raise JaxcnnError(f"classes={self.classes!r} must be a list of names, one for each output.")
-        if self.classes is not None:
-            object.__setattr__(self, "classes", tuple(map(str, self.classes)))
+        if not isinstance(task, Task) and (task is not None or classes is _OF_THE_TASK):
+            raise JaxcnnError("give the classes, or a jaxcnn.data.Task such as the data's own, data.task.")
+        vars(self).update(model=model, params=params, state=state, preprocessing=preprocessing, task=task)
+        if classes is not _OF_THE_TASK:
+            named = self._task_for(classes)
+            if task is None or isinstance(classes, Task) or named.classes != task.classes:
+                vars(self)["task"] = named
 
     def __repr__(self) -> str:
         count = sum(map(np.size, jax.tree.leaves(self.params)))
-        task = "no" if self.classes is None else len(self.classes)
-        return f"Trained({count:,} parameters, {task} classes, inputs of shape {self.preprocessing.shape})"
+        return f"Trained({count:,} parameters; {self.task.describe()}; {self.preprocessing.describe()})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # no programs
 
-    def logits(self, images: Any, batch_size: int | None = None) -> np.ndarray:
-        """The raw outputs for a batch, one example, an image, a file or a folder, or a list of those.
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The name of each class, or None if the task has none."""
+        return self.task.classes
 
-        Pass inputs as they were before preprocessing. The result always has a batch axis.
+    def logits(self, images: Any, batch_size: int | None = None) -> Any:
+        """The outputs for a batch, one example, an image, a file or a folder, or a list of those.
+
+        Pass inputs as they were before preprocessing. The result always has a batch axis. It is `predict`'s
+        before any softmax or sigmoid, so values to regress on are in the user's units.
         """
-        return np.concatenate(list(self.batches(images, batch_size)))
+        return batching.joined(self.batches(images, batch_size))
 
-    def predict(self, images: Any, batch_size: int | None = None) -> np.ndarray:
+    def predict(self, images: Any, batch_size: int | None = None) -> Any:
         """Like `logits`, but the probability of each class, if there are classes."""
-        return np.concatenate(list(self.batches(images, batch_size, probabilities=True)))
+        return batching.joined(self.batches(images, batch_size, probabilities=True))
 
     def batches(
         self, images: Any, batch_size: int | None = None, *, probabilities: bool = False
-    ) -> Iterator[np.ndarray]:
+    ) -> Iterator[Any]:
         """`logits` or `predict`, a batch at a time. Only that batch's inputs are read and held."""
-        if batch_size is None:
-            batch_size = min(256, max(1, _VALUES_PER_BATCH // math.prod(self.preprocessing.shape)))
-        check_count("batch_size", batch_size)
-        weights, size = jax.device_put((self.params, self.state)), 0
-        for batch in prepared(self.preprocessing, images, batch_size):
-            # Padding to the last size, or to a power of two, keeps compilations few.
-            size = max(size, min(batch_size, 1 << max(len(batch) - 1, 0).bit_length()))
-            padded = np.pad(batch, [(0, size - len(batch))] + [(0, 0)] * (batch.ndim - 1))
-            logits, predictions = self._compiled(*weights, padded)
-            yield np.asarray(predictions if probabilities else logits)[: len(batch)]
+        size = batching.size_for(batch_size, self.preprocessing.example())
+        return self._run(
+            batching.prepared(self.preprocessing, images, size, self._takes), size, probabilities
+        )
 
-    def with_head(
-        self, classes: Sequence[str] | int | None, *, key: Array | None = None, outputs: int = 1
-    ) -> Self:
-        """This model with a fresh last layer, for the named classes or that many. The rest is shared.
+    def masks(
+        self,
+        images: Any,
+        *,
+        tile: masks.Tile | None = None,
+        overlap: float = 0.25,
+        batch_size: int | None = None,
+    ) -> list[np.ndarray]:
+        """For each image or volume, the index of the class of every pixel, at that example's own size.
+
+        The model sees all of it, resized as for `predict`. With `tile`, a side or one for each axis, it sees
+        unscaled pieces of that size, `batch_size` at a time, which share `overlap` of it with the next.
+        """
+        if self.task.kind != "segmentation" or isinstance(self.preprocessing, SeveralInputs):
+            raise JaxcnnError(
+                f"masks come from a segmentation model with one input, and this is {self}. Use predict, "
+                "or train the model that with_decoder makes."
+            )
+        steps = self.preprocessing.uncropped()
+        sides = None if tile is None else masks.tile_sides(tile, overlap, len(steps.shape) - 1)
+
+        def logits_of(tiles: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+            size = batching.size_for(batch_size, first := next(tiles))
+            batches = map(np.stack, batching.chunked(itertools.chain([first], tiles), size))
+            return itertools.chain.from_iterable(self._run(batches, size))
+
+        def mask_of(item: Any) -> np.ndarray:
+            whole = steps.whole(item)
+            if sides is not None:
+                return masks.tiled(whole, sides, overlap, logits_of)
+            batch = whole[None] if whole.shape == steps.shape else batching.prepare(steps, item, self._takes)
+            return masks.labels_at(next(self._run([batch], 1))[0], whole.shape[:-1])
+
+        return list(map(mask_of, batching.examples_of(images, steps)))
+
+    def with_head(self, classes: Outputs, *, key: Array | None = None, outputs: int = 1) -> Self:
+        """This model with a fresh last layer, for a task, the named classes or that many. The rest is shared.
 
         With `classes=None` the head is for regression, and has `outputs` outputs.
         """
-        names: Any = range(classes) if isinstance(classes, Integral) else classes
-        if not isinstance(self.model, nn.Sequential):
-            raise JaxcnnError("only a Sequential has a head to replace. Build the new model by hand.")
-        body, (name, old) = self.model[:-1], self.model.layers[-1]
-        if not isinstance(old, Weighted):
-            if self.classes is not None or "head" in self.model.children:
-                raise JaxcnnError(
-                    f"the last layer, {name}, must be a Dense or a Conv. Remove what follows it."
-                )
-            body, name, old = self.model, "head", nn.Dense(1)  # a model of features alone
-        head = dataclasses.replace(old, features=outputs if names is None else len(names))
-        features, _ = jax.eval_shape(body.apply, self.params, self.state, example_for(self.preprocessing))
-        weights, _ = head.init(jax.random.key(0) if key is None else key, features)
-        model = nn.Sequential(**body.children, **{name: head})
-        return dataclasses.replace(self, model=model, params={**self.params, name: weights}, classes=names)
+        task = self._task_for(classes)
+        if task.kind == "segmentation" and not self._is_per_pixel():
+            raise JaxcnnError("this model has no outputs for each pixel. For masks, use with_decoder.")
+        model, params = heads.with_head(
+            self.model,
+            (self.params, self.state),
+            example_for(self.preprocessing),
+            _width_of(task, outputs),
+            key,
+            has_head=self.classes is not None,
+        )
+        return dataclasses.replace(self, model=model, params=params, task=task)
+
+    def with_preprocessing(self, **changes: Any) -> Self:
+        """This model with other settings for its inputs, such as `shape` or `normalised_floats`."""
+        known = [field.name for field in dataclasses.fields(self.preprocessing)]
+        for name in changes.keys() - known:
+            raise unknown("preprocessing setting", name, known)
+        return dataclasses.replace(self, preprocessing=dataclasses.replace(self.preprocessing, **changes))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `load` reads. A model already there is replaced whole or not at all."""
@@ -112,7 +162,7 @@ class Trained:
         check_weights(arrays, by_name(*blank_weights(self.model, self.preprocessing)), "params and state")
         description = {
             "preprocessing": self.preprocessing.to_dict(),
-            "classes": self.classes,
+            "task": self.task.to_dict(),
             "model": layer_to_spec(self.model),
         }
         storage.write(storage.local_path(folder), description, arrays)
@@ -121,34 +171,61 @@ class Trained:
         """Write a `jax.export` artifact for CPU, CUDA and TPU, which runs without jaxcnn.
 
         It holds the weights and the normalisation. It takes any number of examples of the preprocessing's
-        shape and dtype, and gives their logits.
+        shape and dtype, and gives what `logits` does.
         """
         path = storage.local_path(path)
-        shape = *jax.export.symbolic_shape("batch"), *self.preprocessing.shape
         params, state = jax.device_get((self.params, self.state))  # so that the artifact names no device
         logits = jax.jit(lambda images: self._forward(params, state, images)[0])
-        exported = jax.export.export(logits, platforms=("cpu", "cuda", "tpu"))(
-            jax.ShapeDtypeStruct(shape, self.preprocessing.dtype)
+        batch = self.preprocessing.example(*jax.export.symbolic_shape("batch"))
+        storage.replace_file(
+            path, jax.export.export(logits, platforms=("cpu", "cuda", "tpu"))(batch).serialize()
         )
-        storage.replace_file(path, exported.serialize())
+
+    def _task_for(self, classes: Outputs) -> Task:
+        """The task that these classes stand for. A model keeps its kind of task where it can."""
+        if classes is None or isinstance(classes, Task):
+            return classes or Task("regression")
+        names: Any = numbered(int(classes)) if isinstance(classes, Integral) else classes
+        if self.task is not None and self.task.classes:
+            return Task(self.task.kind, names)
+        return Task("segmentation" if self._is_per_pixel() else "classification", names)
+
+    def _is_per_pixel(self) -> bool:
+        x = example_for(self.preprocessing)
+        y, _ = jax.eval_shape(self.model.apply, self.params, self.state, x)
+        shape = getattr(y, "shape", ())
+        return len(shape) == len(self.preprocessing.shape) + 1 and math.prod(shape[1:-1]) > 1
+
+    def _takes(self, preprocessing: Preprocessing) -> bool:
+        try:
+            self._compiled.eval_shape(self.params, self.state, preprocessing.example())  # traced once a shape
+        except (JaxcnnError, TypeError):  # JAX's own error for shapes that do not match
+            return False
+        return True
+
+    def _run(self, batches: Iterable[Any], most: int, probabilities: bool = False) -> Iterator[Any]:
+        """The outputs for prepared batches of at most that many examples."""
+        weights, size = jax.device_put((self.params, self.state)), 0
+        for batch in batches:
+            count = len(jax.tree.leaves(batch)[0])
+            # Padding to the last size, or to a power of two, keeps compilations few.
+            size = max(size, min(most, 1 << max(count - 1, 0).bit_length()))
+            outputs = self._compiled(*weights, batching.padded(batch, size))[probabilities]
+            yield trees.take(jax.tree.map(np.asarray, outputs), slice(count))
 
     @functools.cached_property
-    def _compiled(self) -> Callable[..., tuple[Array, Array]]:
+    def _compiled(self) -> Any:
         return jax.jit(self._forward)
 
-    def _forward(self, params: Tree, state: Tree, batch: Array) -> tuple[Array, Array]:
-        logits, _ = self.model.apply(
+    def _forward(self, params: Tree, state: Tree, batch: Any) -> tuple[Any, Any]:
+        """What `logits` and `predict` give."""
+        outputs, _ = self.model.apply(
             params, state, self.preprocessing.normalise(batch), train=False, key=None
         )
-        if self.classes is None:
-            return logits, logits
-        if logits.shape[-1] != len(self.classes):
-            raise JaxcnnError(
-                f"the model has {logits.shape[-1]} outputs but {len(self.classes)} classes. Name each output."
-            )
-        if gives_probabilities(self.model):
-            return logits, logits
-        return logits, jax.nn.softmax(logits.astype(jnp.float32))
+        decoded = self.task.decode(outputs)
+        parts = [raw if task.classes else value for _, task, raw, value in self.task.parts(outputs, decoded)]
+        logits = trees.rebuilt(getattr(self.task, "heads", self.task), parts)
+        return logits, logits if gives_probabilities(self.model) else decoded
 
 
 def load(
@@ -163,8 +240,17 @@ def load(
     path = storage.local_path(folder)
     description, arrays = storage.read(path)
     with storage.interpreting(path / storage.MANIFEST):
-        preprocessing, classes = Preprocessing.from_dict(description["preprocessing"]), description["classes"]
-        classes = classes and tuple(classes)
+        preprocessing = Preprocessing.from_dict(description["preprocessing"])
+        if description["version"] == 1:  # it has the classes alone, and the model shows if they are of pixels
+            task: Any = tuple(description["classes"] or ()) or None
+        else:
+            task = Task.from_dict(description["task"])
         model = layer_from_spec(description["model"], layers) if model is None else model
     params, state = fill(blank_weights(model, preprocessing), arrays, f"the weights in {path}")
-    return Trained(model, params, state, classes, preprocessing)
+    return Trained(model, params, state, task, preprocessing)
+
+
+def _width_of(task: Task, outputs: int) -> int:
+    if isinstance(task, Heads):
+        raise JaxcnnError("this task has several heads. Build them yourself, with nn.Composite.")
+    return task.outputs or outputs

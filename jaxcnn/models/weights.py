@@ -17,9 +17,9 @@ from jaxcnn.nn.layer import Tree
 _LISTED = 12  # names of each kind in an error
 
 
-def example_for(preprocessing: Preprocessing) -> jax.ShapeDtypeStruct:
+def example_for(preprocessing: Preprocessing) -> Any:
     """The shape and dtype of a normalised batch."""
-    return jax.ShapeDtypeStruct((2, *preprocessing.shape), np.float32)
+    return jax.eval_shape(preprocessing.normalise, preprocessing.example(2))
 
 
 def blank_weights(model: nn.Layer, preprocessing: Preprocessing) -> tuple[Tree, Tree]:

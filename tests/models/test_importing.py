@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import http.server
 import json
 import os
@@ -13,7 +14,7 @@ import pytest
 
 import jaxcnn
 from jaxcnn import JaxcnnError, models, nn
-from jaxcnn.data import Preprocessing
+from jaxcnn.data import Preprocessing, Task
 from jaxcnn.models import from_timm
 from tests.models import sources
 
@@ -57,7 +58,21 @@ def test_preprocessing_is_the_sources(tmp_path):
     expected = Preprocessing((224, 224, 3), mean, std, crop_pct=0.95, interpolation="bicubic")
     assert jaxcnn.pretrained(edited(tmp_path)).preprocessing == expected
     expected = Preprocessing((32, 32, 3), (0.5,) * 3, (0.5,) * 3, crop_pct=0.875, interpolation="bicubic")
+    expected = dataclasses.replace(expected, crop_rounding="floor")
     assert jaxcnn.pretrained(edited(tmp_path, "transformers_basic")).preprocessing == expected
+
+
+def test_each_source_has_its_own_centre_crop(tmp_path):
+    ramp = np.broadcast_to(np.arange(63, dtype=np.uint8)[:, None], (36, 63, 3))  # its margin is 15.5
+    theirs = jaxcnn.pretrained(edited(tmp_path, "transformers_basic")).preprocessing
+    assert theirs.prepare(ramp)[0, 0, 0, 0] == 15
+    stored = {name: value for name, value in theirs.to_dict().items() if name != "crop_rounding"}
+    assert Preprocessing.from_dict(stored).prepare(ramp)[0, 0, 0, 0] == 16  # as timm, and as it was saved
+
+
+def test_a_multi_label_checkpoint_keeps_its_task(tmp_path):
+    folder = edited(tmp_path, "transformers_basic", problem_type="multi_label_classification")
+    assert jaxcnn.pretrained(folder).task == Task("multilabel", list("01234"))
 
 
 def test_channels_come_from_the_weights_where_an_old_config_is_stale(tmp_path):

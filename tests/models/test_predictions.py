@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxcnn import JaxcnnError, models
+from jaxcnn import JaxcnnError, models, nn
+from jaxcnn.data import Task
 from jaxcnn.models import Prediction, top_classes, write_predictions
 
 AWKWARD = Prediction("=1+1.png", ((0, '@a, "b"', 0.75), (1, "\x1b[2J\r猫", 0.25)))
@@ -83,8 +84,30 @@ def test_regression_gives_outputs(classifier, photos):
 
 def test_a_model_for_every_pixel_is_refused(classifier, trained_from, photos):
     trained = trained_from(models.create("unet", 3, widths=(2,)), preprocessing=classifier.preprocessing)
-    with pytest.raises(JaxcnnError, match=r"trained\.predict"):
+    with pytest.raises(JaxcnnError, match=r"--out, or call trained\.masks"):
         next(top_classes(trained, photos))
+    with pytest.raises(JaxcnnError, match=r"trained\.predict"):
+        next(top_classes(dataclasses.replace(trained, classes=None), photos))
+
+
+def test_values_are_named_and_in_the_users_units(classifier, photos):
+    task = Task("regression", ["=x", "y", "z"], mean=[1000, 0, -5], std=[100, 1, 2])
+    predictions = list(top_classes(dataclasses.replace(classifier, task=task), photos))
+    expected = classifier.logits(photos) * [100, 1, 2] + [1000, 0, -5]
+    header, *rows = csv.reader(io.StringIO(written(predictions, "csv")))
+    assert header == ["file", "'=x", "y", "z"]
+    np.testing.assert_allclose(np.array(rows)[:, 1:].astype(float), expected, rtol=1e-5)
+    assert json.loads(written(predictions, "json"))[0]["targets"] == ["=x", "y", "z"]
+    assert f"  y {predictions[0].outputs[1]:.6g}  z " in written(predictions, "text")
+
+
+def test_every_likely_label_is_listed(trained_from, classifier, photos):
+    logits = np.array([[-1, 1, 2, 3, 4, 5, 6]], np.float32)
+    model, task = nn.Lambda(lambda x: logits.repeat(len(x), 0)), Task("multilabel", list("abcdefg"))
+    trained = trained_from(model, classes=task, preprocessing=classifier.preprocessing)
+    _, names, probabilities = zip(*next(top_classes(trained, photos)).top, strict=True)
+    assert "".join(names) == "gfedcb"
+    np.testing.assert_allclose(probabilities, 1 / (1 + np.exp(-logits[0, :0:-1])), rtol=1e-6)
 
 
 def test_names_stay_text():

@@ -16,6 +16,7 @@ import pytest
 
 import jaxcnn
 from jaxcnn import JaxcnnError, models, nn
+from jaxcnn.data import Task
 from jaxcnn.models import storage
 
 FIXTURE = Path(__file__).with_name("saved_v1")
@@ -41,7 +42,7 @@ def other(trained_from):
 
 
 def assert_same(loaded, trained):
-    for field in ("model", "classes", "preprocessing"):
+    for field in ("model", "task", "preprocessing"):
         assert getattr(loaded, field) == getattr(trained, field)
     jax.tree.map(
         lambda a, b: np.testing.assert_array_equal(np.asarray(a), np.asarray(b), strict=True),
@@ -67,6 +68,22 @@ def test_version_1_still_opens():
     image = np.arange(108, dtype=np.uint8).reshape(6, 6, 3) * 2
     assert trained.classes == ("a", "b", "c")
     np.testing.assert_allclose(trained.logits(image), [[-12.30783, 9.13791, -6.99162]], atol=1e-4)
+
+
+def test_version_1_gains_its_task(trained_from, tmp_path):
+    assert jaxcnn.load(FIXTURE).task == Task("classification", ("a", "b", "c"))
+    trained_from(nn.Sequential(nn.Conv(3, 1))).save(tmp_path)
+    manifest = json.loads((tmp_path / "model.json").read_text())
+    del manifest["task"]
+    for classes, task in (list("abc"), Task("segmentation", list("abc"))), (None, Task("regression")):
+        (tmp_path / "model.json").write_text(json.dumps(manifest | {"version": 1, "classes": classes}))
+        assert jaxcnn.load(tmp_path).task == task
+
+
+def test_version_2_opens():
+    trained = jaxcnn.load(FIXTURE.with_name("saved_v2"))
+    assert trained.task == Task("regression", ["metres", "kg"], mean=[9000, 70], std=[500, 10])
+    np.testing.assert_allclose(trained.predict(np.array([3.0])), [[9000 + 500 * 3, 70 + 10 * -5]])
 
 
 def test_own_layers_load_from_their_classes_or_the_model(trained_from, tmp_path):
@@ -132,13 +149,15 @@ def test_weights_of_another_architecture_are_listed(classifier, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
         ({"version": "one"}, "damaged"),
         ({"format": "layers-model"}, "not a jaxcnn model"),
         ({"weights": "../weights.safetensors"}, "not the name of a weights file"),
         ({"weights": f"weights-{'0' * 16}.safetensors"}, "Copy the whole folder"),
         ({"model": {"type": "os.system"}}, "unknown layer type"),
         ({"classes": 3}, "damaged"),
+        ({"version": 2}, "damaged"),
+        ({"version": 2, "task": {"kind": "detection"}}, "unknown task"),
         ({"preprocessing": {"size": 3}}, "preprocessing settings"),
     ],
 )

@@ -12,6 +12,7 @@ from PIL import Image
 
 import jaxcnn
 from jaxcnn import JaxcnnError, models, nn
+from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task
 
 IMAGES = np.random.RandomState(0).randint(0, 256, (11, 6, 6, 3), np.uint8)
 
@@ -44,7 +45,7 @@ def test_a_saved_model_resizes_files_as_it_did_before(classifier, tmp_path):
     expected = by_hand(classifier, np.asarray(photo.resize((12, 8), Image.BILINEAR))[None, 1:7, 3:9])
     classifier.save(tmp_path)
     loaded = jaxcnn.load(tmp_path)
-    for form in (tmp_path / "photo.png", [str(tmp_path / "photo.png")], np.asarray(photo)):
+    for form in (tmp_path / "photo.png", [str(tmp_path / "photo.png")], np.asarray(photo), photo, [photo]):
         np.testing.assert_allclose(loaded.logits(form), expected, atol=1e-4)
 
 
@@ -99,6 +100,68 @@ def test_with_head_replaces_the_head_alone(classifier):
 def test_with_head_for_every_pixel(trained_from):
     trained = trained_from(models.create("unet", 3, widths=(2,))).with_head(["sky", "sea"])
     assert trained.params["head"]["kernel"].shape == (1, 1, 2, 2)
+
+
+def test_the_task_follows_the_classes_or_leads_them(classifier):
+    tags = dataclasses.replace(classifier, task=Task("multilabel", list("xyz")))
+    assert tags.classes == ("x", "y", "z")
+    np.testing.assert_allclose(tags.predict(IMAGES), scipy.special.expit(by_hand(tags, IMAGES)), atol=1e-5)
+    assert dataclasses.replace(tags, classes=np.array(list("pqr"))).task == Task("multilabel", list("pqr"))
+    assert dataclasses.replace(tags, classes=None).task == Task("regression")
+    assert tags.with_head(2).task == Task("multilabel", ["0", "1"])
+    sizes = Task("regression", ["width", "height"], mean=[5, 6], std=[1, 2])
+    assert (tags.with_head(sizes).task, tags.with_head(sizes).model["head"].features) == (sizes, 2)
+    with pytest.raises(JaxcnnError, match="with_decoder"):
+        tags.with_head(Task("segmentation", ["sky", "sea"]))
+    with pytest.raises(JaxcnnError, match="must be a list of names"):
+        dataclasses.replace(tags, classes="xyz")
+
+
+def test_floats_that_are_already_normalised(classifier):
+    x = np.asarray(classifier.preprocessing.normalise(IMAGES))
+    with pytest.raises(JaxcnnError, match="normalised_floats"):
+        classifier.logits(x)
+    either = classifier.with_preprocessing(normalised_floats=True)
+    for inputs in (x, IMAGES):
+        np.testing.assert_allclose(either.logits(inputs), by_hand(classifier, IMAGES), atol=1e-4)
+
+
+def test_a_fully_convolutional_model_predicts_at_other_sizes(trained_from):
+    model = nn.Sequential(nn.Conv(3, 1, use_bias=False))
+    trained, x = trained_from(model, (6, 6, 1), classes=None), IMAGES.reshape(3, 12, 33)[..., :7] / 255
+    expected = x[..., None] * trained.params["conv0"]["kernel"]
+    for inputs in (x, x[..., None], list(x)):
+        np.testing.assert_allclose(trained.predict(inputs), expected, atol=1e-6)
+    with pytest.raises(JaxcnnError, match="different sizes"):
+        trained.predict([x[0], x[0, :4]])
+    with pytest.raises(JaxcnnError, match=r"must have shape \(6, 6, 1\)"):
+        trained_from(nn.Sequential(nn.Flatten(), nn.Dense(3)), (6, 6, 1)).predict(x)
+
+
+class TwoAndTwo(nn.Layer):
+    def apply(self, params, state, x, *, train=False, key=None):
+        return {"kind": x["image"].mean((1, 2)), "mass": x["age"]}, state
+
+
+def test_pytrees_of_inputs_and_outputs(tmp_path):
+    parts = {"image": Preprocessing((6, 6, 3)), "age": Preprocessing((1,), dtype="float32", white=None)}
+    heads = {
+        "kind": Task("classification", list("rgb")),
+        "mass": Task("regression", ["kg"], mean=[9], std=[2]),
+    }
+    models.Trained(TwoAndTwo(), {}, {}, Heads(heads=heads), SeveralInputs(parts=parts)).save(tmp_path)
+    trained, ages = jaxcnn.load(tmp_path, model=TwoAndTwo()), np.arange(11, dtype=np.float32)[:, None]
+    logits, batch = IMAGES.mean((1, 2)) / 255, {"image": IMAGES, "age": ages}
+    for inputs in (batch, [{"image": image, "age": age} for image, age in zip(IMAGES, ages, strict=True)]):
+        predictions = trained.predict(inputs, 4)
+        np.testing.assert_allclose(predictions["kind"], scipy.special.softmax(logits, -1), atol=1e-6)
+        np.testing.assert_allclose(predictions["mass"], 9 + 2 * ages)
+    trained.export(tmp_path / "model.jax")
+    exported = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes())).call(batch)
+    np.testing.assert_allclose(exported["kind"], logits, atol=1e-6)
+    np.testing.assert_allclose(exported["mass"], 9 + 2 * ages)
+    with pytest.raises(JaxcnnError, match="same number of examples"):
+        trained.predict({"image": IMAGES, "age": ages[:8]}, 4)
 
 
 def test_an_export_gives_the_same_logits_without_jaxcnn(classifier, tmp_path):
