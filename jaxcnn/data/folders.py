@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcnn.data import pairs, tables
+from jaxcnn.data import cells, pairs, rows, tables
 from jaxcnn.data.bands import read_array
 from jaxcnn.data.files import SUFFIXES, examples_among, visible_entries, walk
 from jaxcnn.data.formats import SPLIT_NAMES, split_in
@@ -18,47 +18,35 @@ from jaxcnn.data.splits import in_parallel
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.text import some
 
-Labelled = dict[str, tuple[str, str]]  # each file's split and label
 
-
-def read_files(path: Path, label_column: str | None, kind: str | None, skip_bad: bool) -> Source:
+def read_files(path: Path, label_column: tables.Columns, kind: str | None, skip_bad: bool) -> Source:
     """The labelled examples of a folder, or of the folder that a table of labels lies in."""
     root = path if path.is_dir() else path.parent
     if path != root and path.suffix.lower() not in tables.SUFFIXES:
         raise JaxcnnError(f"{str(path)!r} is no folder, .csv, .npz or CIFAR archive. Pass the data's folder.")
     everything = list(walk(root))
-    files = examples_among(everything)
-    if not files:
-        note = f", only {some(map(os.path.basename, everything))}" if everything else ""
-        raise JaxcnnError(
-            f"{str(root)!r} holds no images, .npy files, IDX files or CIFAR binary files{note}."
-        )
     paired, lone = pairs.find_pairs(root, everything)
     masks = {*lone, *(pair.label for pair in paired)}
     files = examples_among([file for file in everything if file not in masks])
+    if not files:
+        note = f", only {some(map(os.path.basename, everything))}" if everything else ""
+        raise JaxcnnError(f"{str(root)!r} holds no images, .npy files, IDX or CIFAR binary files{note}.")
     if kind == "segmentation" or (paired and kind is None and path == root and not label_column):
         if not paired:
             raise _no_pairs(root)
-        problems = _checked([f"{mask} has no image" for mask in lone], "mask", skip_bad)
+        examples, problems = paired, _checked([f"{mask} has no image" for mask in lone], "mask", skip_bad)
         source = pairs.read_pairs(root, paired, problems, skip_bad)
-        examples = paired
     else:
-        examples, problems, is_table = _labelled(path, root, files, label_column, skip_bad)
+        found = _labelled(path, root, files, label_column, kind)
+        # In the order of the files, so that the order of a table's rows changes nothing.
+        examples = [found.examples[file] for file in files if file in found.examples]
+        problems = _checked(found.problems, "row", skip_bad)
         usable = _readable(examples, problems) if skip_bad else examples
-        texts = [example.label for example in usable]
-        regression = None if kind is None else kind == "regression"
-        labels = (
-            tables.interpret(texts, regression) if texts and (is_table or regression) else np.array(texts)
-        )
-        source = Source(collect(usable, labels))
-    labelled = {example.file for example in examples}
-    problems += [f"{file} has no label" for file in files if file not in labelled]
-    known = {*files, *labelled, *masks}
-    problems += [
-        f"{file} is not like the other examples"
-        for file in everything
-        if file not in known and os.path.dirname(file) != str(root)
-    ]
+        source = Source(collect(usable, np.array([e.label for e in usable])), found.names, kind=found.kind)
+    labelled, expected = {example.file for example in examples} | masks, set(files)
+    for file in everything:
+        if file not in labelled and (file in expected or os.path.dirname(file) != str(root)):
+            problems.append(f"{file} {'has no label' if file in expected else 'is of another type'}")
     if not source.parts:
         raise JaxcnnError(f"nothing under {str(root)!r} is usable: {some(problems)}.")
     if problems:
@@ -67,12 +55,12 @@ def read_files(path: Path, label_column: str | None, kind: str | None, skip_bad:
 
 
 def _labelled(
-    path: Path, root: Path, files: Sequence[str], label_column: str | None, skip_bad: bool
-) -> tuple[list[Example], list[str], bool]:
-    """The examples, the rows that were skipped, and whether tables gave the labels."""
+    path: Path, root: Path, files: Sequence[str], label_column: tables.Columns, kind: str | None
+) -> rows.Labelled:
+    """The examples, labelled by tables or by the folders that they lie in."""
     found = _read_tables(path, root, files)
-    labelled, unplaced = _by_folder(root, files)
-    has_classes = len({label for _, label in labelled.values()}) > 1 and len(unplaced) < len(labelled)
+    examples, unplaced = _by_folder(root, files)
+    has_classes = len({example.label for example in examples}) > 1 and len(unplaced) < len(examples)
     if has_classes and path == root and not label_column:
         # The folders could be classes, or mere storage for a table's images.
         if other := [table.path for table in found if not table.repeats_folders()]:
@@ -81,14 +69,13 @@ def _labelled(
                 "Pass that file's path to use it, or move it away to use the folders."
             )
         found = []
-    problems: list[str] = []
     if found:
-        labelled, problems = _by_table(found, label_column)
-    else:
-        _check_layout(root, labelled, unplaced)
-    # In the order of the files, so that the order of a table's rows changes nothing.
-    examples = [Example(file, *labelled[file]) for file in files if file in labelled]
-    return examples, _checked(problems, "row", skip_bad), bool(found)
+        return rows.join(found, label_column, kind)
+    _check_layout(root, examples, unplaced)
+    if kind == "regression":
+        values = cells.values([example.label for example in examples])
+        examples = [e._replace(label=v) for e, v in zip(examples, values, strict=True) if v is not None]
+    return rows.Labelled({example.file: example for example in examples}, [])
 
 
 def _checked(problems: list[str], what: str, skip_bad: bool) -> list[str]:
@@ -154,10 +141,10 @@ def _read_tables(path: Path, root: Path, files: Sequence[str]) -> list[tables.Ta
     return found
 
 
-def _by_folder(root: Path, files: Sequence[str]) -> tuple[Labelled, list[str]]:
-    """Each file's class folder, and the files that lie in none but should."""
+def _by_folder(root: Path, files: Sequence[str]) -> tuple[list[Example], list[str]]:
+    """Each file with its class folder, and the files that lie in none but should."""
     splits = {folder.name: split for folder, split in _split_folders(root).items()}
-    labelled, unplaced = {}, []
+    labelled, unplaced = [], []
     for file in files:
         folders = file[len(str(root)) :].strip(os.sep).split(os.sep)[:-1]
         split: str | None = "train"
@@ -168,14 +155,14 @@ def _by_folder(root: Path, files: Sequence[str]) -> tuple[Labelled, list[str]]:
                 folders[2:] if folders[1:2] == [top] and len(folders) > 2 else folders[1:]
             )  # train/train
         if split and folders:
-            labelled[file] = split, unicodedata.normalize("NFC", folders[0])
+            labelled.append(Example(file, split, unicodedata.normalize("NFC", folders[0])))
         elif split != "test":  # competitions publish their test images without labels
             unplaced.append(file)
     return labelled, unplaced
 
 
-def _check_layout(root: Path, labelled: Labelled, unplaced: Sequence[str]) -> None:
-    classes = {label.lower() for _, label in labelled.values()}
+def _check_layout(root: Path, labelled: Sequence[Example], unplaced: Sequence[str]) -> None:
+    classes = {example.label.lower() for example in labelled}
     if not labelled or classes == {"images"}:
         tried = some(table.name for table in find_tables(root))
         note = f" (no row of {tried} has an image's name and a label)" if tried else ""
@@ -189,24 +176,6 @@ def _check_layout(root: Path, labelled: Labelled, unplaced: Sequence[str]) -> No
         raise JaxcnnError(
             f"most images lie in no class folder: {some(unplaced)}. Sort them, or move them away."
         )
-
-
-def _by_table(found: Sequence[tables.Table], column: str | None) -> tuple[Labelled, list[str]]:
-    labelled: Labelled = {}
-    problems = []
-    for table in found:
-        for where, name, file, label, stated in table.entries(column):
-            if file is None or label is None:
-                problems.append(f"{where}: {name} has no {'label' if file else 'image'}")
-                continue
-            if stated and not split_in(stated):
-                raise JaxcnnError(f"{where}: the split {stated!r} must be train, validation or test.")
-            entry = split_in(stated) or table.split or table.index.split_of(file) or "train", label
-            if labelled.setdefault(file, entry) != entry:
-                raise JaxcnnError(
-                    f"{where}: {name!r} is listed as both {labelled[file]} and {entry}. Keep one."
-                )
-    return labelled, problems
 
 
 def _fault(path: str) -> str:

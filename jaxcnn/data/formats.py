@@ -30,11 +30,11 @@ _CIFAR_FILE = re.compile(
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"t10k|[a-z]+", name.lower())
+    return re.findall(r"t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def split_in(name: str) -> str | None:
-    """The one split that a name such as `Valid`, `x_test` or `train2017` speaks of, if there is one."""
+    """The one split, if any, that a name such as `Valid`, `x_test`, `PublicTest` or `train2017` speaks of."""
     splits = {SPLIT_NAMES[word] for word in _words(name) if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else None
 

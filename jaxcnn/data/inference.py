@@ -83,7 +83,8 @@ def _is_doubtful(shape: tuple[int, ...]) -> bool:
     if len(sides) < 2:
         return bool(sides) and sides[0] <= 16 < last and last >= 8 * sides[0]
     are_features = len(set(sides)) == 1 and sides[0] < last  # as a spectrum for each pixel of a patch
-    return not are_features and (last > 16 or (last == sides[-1] > 4 and (last == 16 or sides[0] <= 4)))
+    ends_in_a_square = last == sides[-1] > 4 and (last == 16 or sides[0] != last)
+    return not are_features and (last > 16 or ends_in_a_square)
 
 
 def _shown_by(mask: tuple[int, ...] | None, shape: tuple[int, ...]) -> str | None:
@@ -165,7 +166,7 @@ def _with_channels(look: _Look, channels: str | None, scale: dict[str, Any]) -> 
         return *shape[1:], shape[0]
     if channels == "none" or len(shape) == 1 or _is_grey_picture(shape, not scale, scale.get("white", 255)):
         return *shape, 1
-    if _is_doubtful(shape) or shape[-1] > max(16, shape[0]) or shape[0] <= 4 < shape[-1]:
+    if _is_doubtful(shape) or shape[-1] >= max(5, min(shape[:-1])):
         raise ShapeError(
             f"which axis of {look.path!r}, of shape {shape}, holds the channels? "
             'Set channels to "first" or "last", or to "none" if every axis is spatial, as in a volume.'

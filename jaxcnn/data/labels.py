@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxcnn.data import masks, trees
-from jaxcnn.data.guessing import are_one_hot, kind_of_array
+from jaxcnn.data.guessing import are_one_hot, in_order, kind_of_array
 from jaxcnn.data.levels import pack_colours
 from jaxcnn.data.losses import VOID
 from jaxcnn.data.moments import offsets
@@ -69,8 +69,7 @@ def settle(source: Source, sides: Sides, task: Any = None, classes: Any = None, 
         count = 1 if y.ndim == 1 or (y.ndim > 2 and y.shape[1:] in sides) else y.shape[-1]
         return Task(kind, tuple(f"output{index}" for index in range(count)))
     if y.dtype.kind == "U":
-        present = np.unique(y).tolist()
-        return Task(kind, tuple(sorted(present, key=int) if all(map(str.isdecimal, present)) else present))
+        return Task(kind, in_order(np.unique(y).tolist()))
     is_rows = y.ndim > 1 and (kind == "multilabel" or y.shape[-1] > 1)
     if kind == "multilabel" or is_rows:
         return Task(kind, numbered(y.shape[-1] if is_rows else 1))

@@ -11,6 +11,7 @@ from jaxcnn.data.masks import Ignore
 from jaxcnn.data.preprocessing import Preprocessing
 from jaxcnn.data.source import Source
 from jaxcnn.data.splits import Split
+from jaxcnn.data.tables import Columns
 from jaxcnn.data.task import KINDS, Task
 from jaxcnn.errors import JaxcnnError, unknown
 
@@ -26,7 +27,7 @@ def load(
     channels: str | None = None,
     preprocessing: Preprocessing | None = None,
     classes: Sequence[str] | None = None,
-    label_column: str | None = None,
+    label_column: Columns = None,
     regression: bool | None = None,
     skip_bad: bool = False,
     memory_limit: int = MEMORY_LIMIT,
@@ -44,7 +45,7 @@ def load(
         channels: "first", "last" or "none": where arrays have their channels, if their shape leaves a doubt.
         preprocessing: a pretrained or saved model's own. By default it is measured on the training split.
         classes: a saved model's own. Labels map to them by name.
-        label_column: the CSV's column of labels, if its header leaves that open.
+        label_column: the CSV's column of labels, or a list of them, if its header leaves that open.
         regression: true for `task="regression"`, and false for `task="classification"`.
         skip_bad: leave out and count unreadable images, and a CSV's rows that lack an image or a label.
         memory_limit: image files that decode to more bytes than this are streamed.
@@ -55,7 +56,7 @@ def load(
     if size is not None and preprocessing is not None:
         raise JaxcnnError("pass size or preprocessing, not both: the preprocessing has a size of its own.")
     kind = task.kind if isinstance(task, Task) else task
-    if kind not in (None, *KINDS, "heads"):
+    if kind not in (None, *KINDS):
         raise unknown("task", kind, KINDS)
     if regression is not None and kind is not None and regression != (kind == "regression"):
         raise JaxcnnError(f"task is {kind!r}, but regression is {regression}. Leave regression out.")
@@ -80,7 +81,7 @@ def load_held_out(
     preprocessing: Preprocessing,
     classes: Task | Sequence[str] | None,
     *,
-    label_column: str | None = None,
+    label_column: Columns = None,
     skip_bad: bool = False,
 ) -> Split:
     """What to score a trained model on: a source's test split, else its validation split, else all of it.
@@ -92,9 +93,7 @@ def load_held_out(
     return pick(found, ("test", "validation", "train"), preprocessing, classes)
 
 
-def _read(
-    source: str | os.PathLike[str], label_column: str | None, kind: str | None, skip_bad: bool
-) -> Source:
+def _read(source: str | os.PathLike[str], label_column: Columns, kind: str | None, skip_bad: bool) -> Source:
     if isinstance(source, str) and source in named.NAMES:
         return named.read_named(source)
     path = Path(source).expanduser().absolute()

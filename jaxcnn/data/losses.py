@@ -80,7 +80,7 @@ def _shares(logits: Array, targets: Array) -> Array:
 
 
 def _per_class(weights: ArrayLike, targets: Array) -> Array:
-    return jnp.broadcast_to(jnp.asarray(weights, targets.dtype), targets.shape)
+    return jnp.broadcast_to(jnp.asarray(weights, jnp.float32), targets.shape)
 
 
 def _aligned(outputs: Array, targets: Array) -> Array:

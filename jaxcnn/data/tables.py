@@ -5,27 +5,38 @@ import dataclasses
 import io
 import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from jaxcnn.data import files as filenames
+from jaxcnn.data import guessing
+from jaxcnn.data.cells import ticks
 from jaxcnn.data.formats import split_in
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.text import folded, some
 
 SUFFIXES = (".csv", ".tsv")
-_LABEL_HEADERS = {"label", "labels", "class", "classes", "category", "target", "y"}
-_SPLIT_HEADERS = {"split", "subset", "set", "partition"}
+_FILE_HEADER = re.compile(r"file|path|image|img|photo|picture|fname")
+_SPLIT_HEADER = re.compile(r"split|subset|set|partition")
+_LIKELY_SPLIT_HEADER = re.compile(r".*(split|set|partition|usage|phase|stage).*")
+_OTHER_SPLITS = {"", "dev", "eval", "evaluation", "holdout"}
 _NOTE_HEADERS = {"", "note", "notes", "comment", "comments", "remarks"}
-_MISSING = {"", "-", "?", "n/a", "#n/a", "nan", "null"}
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SAMPLED_CHARACTERS = 100_000  # below csv's field limit, which a wrong separator's quotes could exceed
 
 Row = tuple[int, list[str]]  # its line number and its cells
+Columns = str | Sequence[str] | None
+
+
+class Entry(NamedTuple):
+    """A row: where it is, the name in it, that image if there is one, its split, and its labels' cells."""
+
+    where: str
+    name: str
+    file: str | None
+    split: str
+    cells: tuple[str, ...]
 
 
 class FileIndex:
@@ -75,32 +86,93 @@ class Table:
             folders = {folded(Path(file).parent.name) for file in self.index.find(cells[self.file_column])}
             if folders.isdisjoint(map(folded, cells)):
                 return False
-        return _SPLIT_HEADERS.isdisjoint(self.header)
+        stated = zip(self._splits([]), self.rows, strict=True)
+        return all(
+            split in (None, self.index.split_of(file))
+            for split, (_, cells) in stated
+            for file in self.index.find(cells[self.file_column])
+        )
 
-    def entries(self, column: str | None) -> Iterator[tuple[str, str, str | None, str | None, str]]:
-        """For each row: where it is, the name in it, that image or None, its label or None, and its split."""
-        label_column = self._label_column(column)
-        split_column = next((i for i, name in enumerate(self.header) if name in _SPLIT_HEADERS), None)
-        for line, cells in self.rows:
-            where, name, label = (
-                f"{self.path.name}, line {line}",
-                cells[self.file_column],
-                cells[label_column],
+    def label_columns(self, wanted: Columns, kind: str | None) -> list[str]:
+        """The headers of the columns that hold the labels."""
+        if wanted:
+            return [
+                self.header[self._place(name)] for name in ([wanted] if isinstance(wanted, str) else wanted)
+            ]
+        others = {
+            name: self._cells(column)
+            for column, name in enumerate(self.header)
+            if column != self.file_column and folded(name) not in _NOTE_HEADERS and not self._is_split(column)
+        }
+        if not others or not (chosen := guessing.label_columns(others, kind)):
+            raise JaxcnnError(
+                f"which column of {str(self.path)!r} holds the labels? Name it 'label', or set label_column "
+                f"to one of {some(filter(None, self.header))}, or to a list of them."
             )
+        return chosen
+
+    def entries(self, headers: Sequence[str]) -> Iterator[Entry]:
+        """The rows, with their cells under these headers."""
+        columns = [self._place(name) for name in headers]
+        for (line, cells), stated in zip(self.rows, self._splits(columns), strict=True):
+            where, name = f"{self.path.name}, line {line}", cells[self.file_column]
             if any(cells[len(self.header) :]):
                 raise JaxcnnError(f"{where} has more cells than the header. Quote a value that has a comma.")
-            split = "" if split_column is None else cells[split_column]
-            yield (
-                where,
-                name,
-                self._file(where, name, split),
-                None if folded(label) in _MISSING else label,
-                split,
-            )
+            file = self._file(where, name, stated)
+            split = stated or self.split or self.index.split_of(file or "") or "train"
+            yield Entry(where, name, file, split, tuple(cells[column] for column in columns))
 
-    def _file(self, where: str, name: str, split: str) -> str | None:
+    def _place(self, header: str) -> int:
+        places = [column for column, name in enumerate(self.header) if folded(name) == folded(header)]
+        if len(places) > 1:
+            raise JaxcnnError(f"{self.path.name} has {len(places)} columns called {header!r}. Rename one.")
+        if not places:
+            raise unknown(f"column of {self.path.name}", header, self.header)
+        return places[0]
+
+    def _cells(self, column: int) -> list[str]:
+        return [cells[column] for _, cells in self.rows]
+
+    def _is_split(self, column: int) -> bool:
+        """Whether a column tells the splits: by its header, by its values, or as a flag such as `is_test`."""
+        name, texts = folded(self.header[column]), set(self._cells(column))
+        if column == self.file_column or name in guessing.LABEL_HEADERS:
+            return False
+        if split_in(name) and ticks(texts):  # a column of ticks called "train" may be the vehicle
+            return name != "train" or not guessing.LABEL_HEADERS.isdisjoint(map(folded, self.header))
+        if _SPLIT_HEADER.fullmatch(name):
+            return True
+        if len(texts) > 9 or not any(map(split_in, texts)):
+            return False
+        all_are = all(split_in(text) or folded(text) in _OTHER_SPLITS for text in texts)
+        return (name not in _NOTE_HEADERS and all_are) or bool(_LIKELY_SPLIT_HEADER.fullmatch(name))
+
+    def _splits(self, labels: Sequence[int]) -> list[str | None]:
+        """The split that each row states, if any."""
+        columns = [
+            column for column in range(len(self.header)) if column not in labels and self._is_split(column)
+        ]
+        if len(columns) > 1:
+            names = some(self.header[column] for column in columns)
+            raise JaxcnnError(
+                f"each of the columns {names} of {self.path.name} could tell the split. Keep one."
+            )
+        if not columns:
+            return [None] * len(self.rows)
+        texts = self._cells(columns[0])
+        if (flag := split_in(self.header[columns[0]])) and (meaning := ticks(texts)):
+            return [flag if meaning[text] else "test" if flag == "train" else None for text in texts]
+        named = {text: split_in(text) for text in set(texts)}
+        for (line, _), text in zip(self.rows, texts, strict=True):
+            if text and not named[text]:
+                raise JaxcnnError(
+                    f"{self.path.name}, line {line}: the split {text!r} must be train, validation or test."
+                )
+        return [named[text] for text in texts]
+
+    def _file(self, where: str, name: str, split: str | None) -> str | None:
         files = self.index.find(name)
-        if wanted := split_in(split) or self.split:
+        if wanted := split or self.split:
             # Splits often reuse names. A test image must not stand in for a missing one of another split.
             others = [file for file in files if self.index.split_of(file) != "test"]
             files = [file for file in files if self.index.split_of(file) == wanted] or others
@@ -109,24 +181,6 @@ class Table:
         if len(files) > 1:
             raise JaxcnnError(f"{where}: {name!r} could be {some(files)}. Give its folder and extension.")
         return files[0] if files else None
-
-    def _label_column(self, wanted: str | None) -> int:
-        if wanted is not None:
-            if folded(wanted) not in self.header:
-                raise unknown(f"column of {self.path.name}", wanted, self.header)
-            return self.header.index(folded(wanted))
-        others = [
-            column
-            for column, name in enumerate(self.header)
-            if column != self.file_column and name not in _SPLIT_HEADERS | _NOTE_HEADERS
-        ]
-        chosen = [column for column in others if self.header[column] in _LABEL_HEADERS] or others
-        if len(chosen) != 1:
-            raise JaxcnnError(
-                f"which column of {str(self.path)!r} holds the labels? Name it 'label', or set label_column "
-                f"to one of {some(filter(None, self.header))}."
-            )
-        return chosen[0]
 
 
 def read_table(path: Path, index: FileIndex) -> Table | None:
@@ -149,19 +203,42 @@ def read_table(path: Path, index: FileIndex) -> Table | None:
     # Above the first image found there may be titles, the header, and rows whose image is missing.
     words = [i for i in range(first) if not _is_file_name(rows[i][1][column]) and _filled(rows[i][1]) > 1]
     if words:
-        header = [folded(cell) for cell in rows[words[-1]][1]]
+        header = list(rows[words[-1]][1])
     else:
         header = [str(number) if cell else "" for number, cell in enumerate(rows[first][1], 1)]
+    column = _file_column(path, header, votes[mark], column, [cells for _, cells in rows[first:]])
     body = [
         (line, cells)
         for line, cells in rows[words[-1] + 1 if words else 0 :]
-        if [folded(cell) for cell in cells] != header  # repeated where files were joined
+        if list(map(folded, cells)) != list(map(folded, header))  # repeated where files were joined
         and (_filled(cells) > 1 or _has_suffix(cells[column]) or index.find(cells[column]))  # else a note
     ]
     while not header[-1]:
         header.pop()
     split = split_in(path.stem) or index.split_of(str(path))
     return Table(path, split, header, body, column, index)
+
+
+def _file_column(path: Path, header: list[str], votes: Counter[int], best: int, rows: list[list[str]]) -> int:
+    """The column that names the images. If their names are numbers, row numbers match them too."""
+    rivals = [
+        column
+        for column, count in votes.most_common()
+        if 2 * count > votes[best] and header[column] and folded(header[column]) not in guessing.LABEL_HEADERS
+    ]
+    rivals = [column for column in rivals if _FILE_HEADER.search(folded(header[column]))] or rivals
+    rivals = [column for column in rivals if any(_has_suffix(row[column]) for row in rows)] or rivals
+    if len(rivals) == 1:
+        return rivals[0]
+    close = [column for column in rivals if votes[column] >= 0.9 * votes[best]]
+    if _filled(header) > len(close) and any(
+        len({Path(row[column]).stem for column in close}) > 1 for row in rows
+    ):
+        raise JaxcnnError(
+            f"each of the columns {some(header[column] for column in close)} of {str(path)!r} could name the "
+            "images. Call the right one 'file', and give the others other names."
+        )
+    return best
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
@@ -192,38 +269,3 @@ def _has_suffix(name: str) -> bool:
 
 def _is_file_name(name: str) -> bool:
     return _has_suffix(name) or (" " not in name and any(map(str.isdigit, name)))
-
-
-def interpret(texts: Sequence[str], regression: bool | None) -> np.ndarray:
-    """Labels as values to regress on or as class names: by default, values if any has a fraction."""
-    texts = [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
-    counts = Counter(texts)
-    plain = {text: folded(text).replace("\N{MINUS SIGN}", "-") for text in counts}
-    values = {text: float(plain[text].replace(",", ".")) for text in counts if _NUMBER.fullmatch(plain[text])}
-    if regression is None:
-        regression = any(value % 1 for value in values.values()) and 2 * len(values) > len(counts)
-        if not regression and len(counts) > max(20, len(texts) / 2):
-            raise JaxcnnError(
-                f"most labels occur once ({some(counts)}). Set regression to true if they are values, "
-                "or to false if they are classes."
-            )
-    if regression:
-        if words := [text for text in counts if text not in values]:
-            raise JaxcnnError(f"{some(words)} is no plain number. Write values to regress on like -1250.5.")
-        commas = [text for text in values if "," in text]
-        grouped = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", plain[text]) for text in commas)
-        if commas and (grouped or any("." in text for text in values)):
-            raise JaxcnnError(
-                f"the comma in {some(commas)} may mark decimals or thousands. Write it without."
-            )
-        return np.array([values[text] for text in texts], np.float32)
-
-    def identity(text: str) -> object:  # "Cat" is "cat" and "3.0" is "3", but "A" and "a" are two letters
-        if values.get(text, 0.5) % 1 == 0:
-            return values[text]
-        return plain[text] if len(text) > 1 else text
-
-    spelling: dict[object, str] = {}
-    for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        spelling.setdefault(identity(text), re.sub(r"^([-+]?\d+)[.,]0+$", r"\1", text))
-    return np.array([spelling[identity(text)] for text in texts])

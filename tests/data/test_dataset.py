@@ -121,3 +121,23 @@ def test_the_fingerprint_names_what_changed():
     assert changed(fingerprint(edited)) == {"test"}
     assert changed(fingerprint(IMAGES, seed=1)) == {"train", "validation"}
     assert changed(fingerprint(IMAGES, classes="abcd")) == {"classes"}
+
+
+@pytest.mark.parametrize("shape", [(1, 500), (4, 32, 32), (16, 16, 16), (2, 8, 8, 8)])
+def test_a_doubtful_channel_axis_must_be_stated(shape):
+    x = RANDOM.randn(4, *shape)
+    with pytest.raises(JaxcnnError, match="holds the channels"):
+        from_arrays(x, [0, 1, 0, 1])
+    assert from_arrays(x, [0, 1, 0, 1], channels="last").preprocessing.shape == shape
+    assert from_arrays(x, [0, 1, 0, 1], channels="none").preprocessing.shape == (*shape, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_large_inputs_keep_their_small_differences(dtype):
+    x = (RANDOM.randint(0, 50, (40, 6, 2)) + np.array([1.7e9, 0])).astype(dtype)
+    data = from_arrays(x, LABELS, validation=0)
+    steps = Preprocessing.from_dict(data.preprocessing.to_dict())
+    np.testing.assert_allclose(
+        steps.normalise(steps.prepare(x)), (x - x.mean((0, 1))) / x.std((0, 1)), atol=1e-5
+    )
+    np.testing.assert_array_equal(steps.prepare(data.train.inputs), data.train.inputs)

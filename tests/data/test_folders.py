@@ -1,8 +1,11 @@
+import hashlib
+import json
+
 import pytest
 from PIL import Image
 
 from jaxcnn import JaxcnnError
-from jaxcnn.data import ArraySplit, FileSplit, Preprocessing, load, load_held_out
+from jaxcnn.data import ArraySplit, FileSplit, Preprocessing, format_1, load, load_held_out
 
 PETS = {"cat/a.png": 1, "cat/more/b.PNG": 2, "dog/a.png": 3, "dog/b.JPEG": 4}
 EXPECTED = {1: "cat", 2: "cat", 3: "dog", 4: "dog"}
@@ -96,3 +99,49 @@ def test_size_channels_and_streaming_follow_the_images(make_images):
 def test_unusable_folders(make_images, names, message):
     with pytest.raises(JaxcnnError, match=message):
         load(make_images(dict.fromkeys(names, 0)))
+
+
+@pytest.mark.parametrize("memory_limit", [0, 2**20])
+def test_a_copy_of_a_training_file_is_not_scored(make_images, contents, memory_limit):
+    root = make_images(under("train", PETS) | {"test/cat/renamed.png": 2, "test/dog/new.png": 20})
+    data = load(root, validation=0, memory_limit=memory_limit)
+    assert contents(data.test, data.classes) == {20: "dog"}
+    assert ["renamed.png is a copy of" in line for line in data.skipped] == [True]
+    (root / "test/dog/new.png").unlink()
+    with pytest.raises(JaxcnnError, match="every test file is also a training file"):
+        load(root, validation=0)
+
+
+def test_copies_do_not_straddle_the_hold_out(make_images):
+    levels = {f"{'ab'[i % 2]}/{i}.png": i % 14 for i in range(20)}
+    data = load(make_images(levels), validation=0.5)
+    assert data.skipped
+    assert not set(data.train.inputs.flat) & set(data.validation.inputs.flat)
+
+
+def test_no_file_or_class_is_dropped_unannounced(make_images, contents):
+    root = make_images(PETS | {"dog/c.tga": 9})
+    Image.new("L", (8, 8), 5).save(root / "dog/c.jp2")
+    data = load(root, validation=0)
+    assert contents(data.train, data.classes) == EXPECTED | {5: "dog"}
+    assert ["c.tga" in line for line in data.skipped] == [True]
+    (root / "cow").symlink_to(root / "unplugged")
+    with pytest.raises(JaxcnnError, match="cow' is a broken link"):
+        load(root)
+
+
+def test_classes_that_sound_like_masks(make_images):
+    assert load(make_images({"mask/1.png": 1, "no_mask/1.png": 2}), validation=0).classes == (
+        "mask",
+        "no_mask",
+    )
+
+
+@pytest.mark.parametrize("memory_limit", [0, 2**20])
+def test_the_fingerprint_of_format_1_is_what_it_was(tmp_path, memory_limit):
+    for level, name in enumerate(["a/1", "a/2", "b/1", "b/2"]):
+        (path := tmp_path / f"{name}.pgm").parent.mkdir(exist_ok=True)
+        path.write_bytes(b"P5 2 2 255\n" + bytes([level, 10, 20, 30]))
+    stored = {0: "21eeb3aaba4121d4", 2**20: "adf4d548561d90c8"}[memory_limit]
+    texts = format_1.fingerprint(load(tmp_path, memory_limit=memory_limit))
+    assert hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()[:16] == stored

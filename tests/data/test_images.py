@@ -3,10 +3,12 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from jaxcnn import JaxcnnError
-from jaxcnn.data import list_images, load, read_image
+from jaxcnn.data import Preprocessing, list_images, load, read_image
+from jaxcnn.data.levels import pack_colours, read_mask
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 10, 3), np.uint8)
 # What a camera stores, for each EXIF orientation, of a scene that is upright.
@@ -132,3 +134,25 @@ def test_listing_takes_any_letter_case_once_and_no_litter(make_images):
     root = make_images(dict.fromkeys(wanted + litter, 0))
     (root / "a/loop").symlink_to(root)
     assert list_images(root) == [root / name for name in wanted]
+
+
+@pytest.mark.parametrize(
+    "odd", [(0x011A, 2, 3, b"72\0\0"), (0x0131, 3, 2, b"\1\0\2\0"), (0x0213, 4, 1, b"\0\0\0\x7f")]
+)
+def test_an_exif_tag_of_the_wrong_type_does_not_matter(tmp_path, odd):
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in ((0x0112, 3, 1, b"\6\0\0\0"), odd))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(STORED[6](PIXELS)).save(tmp_path / "odd.jpg", exif=exif)
+    np.testing.assert_array_equal(
+        read_image(tmp_path / "odd.jpg"), np.rot90(Image.open(tmp_path / "odd.jpg"), -1)
+    )
+
+
+@pytest.mark.parametrize("orientation", STORED)
+def test_deep_images_and_masks_are_turned_too(tmp_path, orientation):
+    deep = STORED[orientation](PIXELS.astype(np.uint16))
+    tifffile.imwrite(tmp_path / "a.tif", deep, photometric="rgb", extratags=[(0x0112, 3, 1, orientation)])
+    steps = Preprocessing((1, 1, 3), dtype="float32", white=1023)
+    np.testing.assert_array_equal(steps.whole(tmp_path / "a.tif"), PIXELS)
+    save_turned(tmp_path / "a.png", orientation)
+    np.testing.assert_array_equal(read_mask(tmp_path / "a.png")[0], pack_colours(PIXELS))

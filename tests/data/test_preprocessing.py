@@ -80,3 +80,23 @@ def test_settings_survive_json():
 def test_bad_settings_are_refused(bad):
     with pytest.raises(JaxcnnError, match=next(iter(bad))):
         Preprocessing.from_dict({"shape": [8, 8, 3], **bad})
+
+
+def test_a_pillow_image_is_read_as_its_file_is(tmp_path):
+    Image.fromarray(PHOTO).quantize(16).save(path := tmp_path / "a.png", transparency=3)
+    with Image.open(path) as picture:
+        np.testing.assert_array_equal(GREY.prepare([picture, picture]), GREY.prepare([path, path]))
+        np.testing.assert_array_equal(Preprocessing((8, 8, 3)).whole(picture), read_image(path))
+
+
+@pytest.mark.parametrize(("rounding", "left"), [("nearest", 2), ("floor", 1)])
+def test_the_crop_rounds_as_its_source_does(rounding, left):
+    steps = Preprocessing((75, 75, 3), crop_rounding=rounding)
+    np.testing.assert_array_equal(steps.resize(PHOTO[:, :78]), PHOTO[:, left : left + 75])
+
+
+def test_floats_that_are_normalised_pass_through_where_that_is_asked_for():
+    steps = Preprocessing((75, 100, 3), mean=(0.5,), std=(0.25,), normalised_floats=True)
+    floats = np.asarray(steps.normalise(PHOTO[None]))
+    np.testing.assert_array_equal(steps.normalise(steps.prepare(floats)), floats)
+    np.testing.assert_allclose(floats[0], (PHOTO / 255 - 0.5) / 0.25, atol=1e-6)
