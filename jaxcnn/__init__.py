@@ -8,10 +8,11 @@ from jaxcnn.errors import JaxcnnError, ShapeError
 from jaxcnn.ops.primitive import backend
 
 if TYPE_CHECKING:
-    from jaxcnn import analysis, data, models, reference, training
+    from jaxcnn import analysis, data, models, reference, sweeps, training
     from jaxcnn.analysis import summary
     from jaxcnn.models import load, pretrained
-    from jaxcnn.training import evaluate, fit, sweep
+    from jaxcnn.sweeps import sweep
+    from jaxcnn.training import evaluate, fit
 
 __all__ = [
     "JaxcnnError",
@@ -29,11 +30,12 @@ __all__ = [
     "reference",
     "summary",
     "sweep",
+    "sweeps",
     "training",
 ]
 
 _HOMES = {"load": "models", "pretrained": "models", "summary": "analysis"}
-_HOMES |= dict.fromkeys(["evaluate", "fit", "sweep"], "training")
+_HOMES |= {"evaluate": "training", "fit": "training", "sweep": "sweeps"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,8 @@ from pathlib import Path
 import jaxcnn
 
 PACKAGE = Path(jaxcnn.__file__).parent
-TOP_DOWN = ["__main__", "cli", "config", "analysis", "training", "models", "data", "nn", "ops", "reference"]
-TOP_DOWN += ["kernels", "window", "text", "checks", "cores", "errors"]
+TOP_DOWN = ["__main__", "cli", "config", "analysis", "sweeps", "training", "models", "data", "nn"]
+TOP_DOWN += ["compiler", "ops", "reference", "kernels", "window", "text", "checks", "cores", "errors"]
 
 
 def imports():

@@ -7,12 +7,12 @@ from typing import Any
 
 import pydantic
 
-from jaxcnn import training
+from jaxcnn import sweeps, training
 from jaxcnn.config import reading, running
 from jaxcnn.config.schema import Config
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.storage import replace_file
-from jaxcnn.training.sweeps.groups import FIT_OPTIONS
+from jaxcnn.training.options import MEMBER_OPTIONS
 
 RANGES = {"uniform": training.Uniform, "log_uniform": training.LogUniform}
 _ONLY_FOR_RUNS = "keep_best", "patience", "tensorboard"
@@ -20,7 +20,7 @@ _ONLY_FOR_RUNS = "keep_best", "patience", "tensorboard"
 
 def sweep(
     config: Config, out: str | os.PathLike[str] | None = None, *, resume: bool = False, **options: Any
-) -> training.Sweep:
+) -> sweeps.Sweep:
     """Run the sweep that a config describes, and write the winner's config as `best.toml`."""
     if config.sweep is None:
         raise JaxcnnError("a sweep needs a config with a [sweep] table. Start from configs/sweep.toml.")
@@ -37,7 +37,7 @@ def sweep(
 
     def build(settings: Mapping[str, Any]) -> tuple[Any, ...]:
         model, optimizer, arguments = running.build(_changed(single, settings), dataset, trained)
-        return model, optimizer, {name: arguments[name] for name in FIT_OPTIONS if name in arguments}
+        return model, optimizer, {name: arguments[name] for name in MEMBER_OPTIONS if name in arguments}
 
     seeds, first = config.sweep.seeds, config.train.seed
     arguments: dict[str, Any] = dict(config.sweep) | {
@@ -47,7 +47,7 @@ def sweep(
     }
     arguments |= {"seeds": seeds if isinstance(seeds, list) else range(first, first + seeds)}
     arguments |= config.train.model_dump(include={"epochs", "batch_size", "monitor", "devices"})
-    result = training.sweep(build, dataset, out=out, resume=resume, **arguments | options)
+    result = sweeps.sweep(build, dataset, out=out, resume=resume, **arguments | options)
     if not result.models:
         raise JaxcnnError("every setting diverged. Try lower learning rates.")
     if result.out:
@@ -70,7 +70,7 @@ def _checked(config: Config, key: str, values: Any) -> Any:
     section, name, *inner = [*key.split("."), ""][: max(key.count(".") + 1, 2)]
     if f"{section}.{name}" not in config.flat() or (inner and name not in ("options", "layers")):
         raise JaxcnnError(f"in [sweep]: {reading.unknown_key(key)}")
-    if section == "data" or name == "pretrained" or (section == "train" and name not in FIT_OPTIONS):
+    if section == "data" or name == "pretrained" or (section == "train" and name not in MEMBER_OPTIONS):
         hint = " Use sweep.seeds." if key == "train.seed" else " Make a sweep for each value."
         raise JaxcnnError(f"{key} is the same for all members of a sweep.{hint}")
 

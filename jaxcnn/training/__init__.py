@@ -1,29 +1,34 @@
-"""The training step, and the loop, evaluation and checkpoints around it."""
+"""The training step, and the loop, metrics and checkpoints around it."""
 
-from jaxcnn.training.evaluation import Evaluation, evaluate
-from jaxcnn.training.fitting import Run, fit
-from jaxcnn.training.loop import Diverged
-from jaxcnn.training.losses import cross_entropy, squared_error
+from jaxcnn.data.losses import binary_cross_entropy, cross_entropy, dice_loss, squared_error
+from jaxcnn.training.evaluation import evaluate
+from jaxcnn.training.fitting import Diverged, Run, fit
+from jaxcnn.training.holdout import held_out, unseen
 from jaxcnn.training.optimisers import kernels, make_optimizer, make_schedule, scale_by_path
+from jaxcnn.training.options import Options
+from jaxcnn.training.ranges import LogUniform, Uniform
+from jaxcnn.training.scoring import Evaluation
 from jaxcnn.training.step import Trainer, TrainState
-from jaxcnn.training.sweeps import LogUniform, Sweep, Uniform, sweep
 
 __all__ = [
     "Diverged",
     "Evaluation",
     "LogUniform",
+    "Options",
     "Run",
-    "Sweep",
     "TrainState",
     "Trainer",
     "Uniform",
+    "binary_cross_entropy",
     "cross_entropy",
+    "dice_loss",
     "evaluate",
     "fit",
+    "held_out",
     "kernels",
     "make_optimizer",
     "make_schedule",
     "scale_by_path",
     "squared_error",
-    "sweep",
+    "unseen",
 ]

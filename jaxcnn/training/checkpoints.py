@@ -1,6 +1,9 @@
-"""Checkpoints: numbered Orbax folders, of which the highest is the one to resume from."""
+"""The store of checkpoints, for runs and sweeps alike: numbered Orbax folders, of which the last is kept."""
 
-import shutil
+import asyncio
+import contextlib
+import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,83 +14,144 @@ import numpy as np
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.training import paths
 
+Arrays = dict[str, np.ndarray]  # a tree's leaves by name, on the host
+
 
 def latest(folder: Path) -> int:
-    """The number of the newest whole checkpoint, or 0. Orbax gives one its name only once it is whole."""
-    return max((int(path.name) for path in folder.glob("*") if path.name.isdecimal()), default=0)
+    """The number of the newest checkpoint, or 0. Orbax gives one its name only once it is whole."""
+    return max(_numbers(folder), default=0)
 
 
-def save(folder: Path, tree: Any, progress: dict[str, Any]) -> None:
-    """Add a checkpoint of a tree of arrays and a JSON object, and only then delete the older ones."""
+def save(folder: Path, arrays: Arrays, progress: Mapping[str, Any]) -> None:
+    """Add a checkpoint of arrays and a JSON object. The older ones go once it is on the disk."""
     import orbax.checkpoint as ocp
 
-    newest = latest(folder)
-    folder.mkdir(exist_ok=True)
-    _keep_only(folder, newest)  # what a killed process left may be what fills the disk
-    items = ocp.args.Composite(
-        arrays=ocp.args.StandardSave(flatten(tree)), progress=ocp.args.JsonSave(progress)
-    )
+    folder.mkdir(parents=True, exist_ok=True)
+    items: dict[str, Any] = {"progress": ocp.args.JsonSave(progress)}
+    if arrays := {name: array for name, array in arrays.items() if array.size}:  # Orbax refuses empty ones
+        items["arrays"] = ocp.args.PyTreeSave(arrays)
     try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(folder.absolute() / str(newest + 1), items)
+        with _manager(folder, writing=True) as manager:
+            manager.save(latest(folder) + 1, args=ocp.args.Composite(**items))
     except ValueError as error:  # how TensorStore reports a failed write
         raise OSError(str(error).partition(" [")[0]) from error
-    finally:
-        _keep_only(folder, latest(folder))
 
 
-def restore(folder: Path, like: Any) -> tuple[Any, dict[str, Any]]:
-    """The newest checkpoint's arrays, in a tree shaped as `like`, and its JSON object."""
+def restore(folder: Path) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays and the JSON object of the newest checkpoint that can be read."""
     import orbax.checkpoint as ocp
 
-    path, wanted = folder.absolute() / str(latest(folder)), flatten(like)
-    items = ocp.args.Composite(arrays=ocp.args.StandardRestore(wanted), progress=ocp.args.JsonRestore())
+    for number in sorted(_numbers(folder), reverse=True):  # a power cut can leave two, the newer one torn
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), progress=ocp.args.JsonRestore())
+        try:
+            with _manager(folder, writing=False) as manager:
+                stored = manager.restore(number, args=items)
+            return stored.arrays, stored.progress
+        except Exception as error:  # Orbax raises plain Exceptions too
+            cause = error
+    raise _damaged(folder, cause) from cause
+
+
+def progress(folder: Path) -> dict[str, Any]:
+    """The JSON object alone, without the wait for Orbax."""
+    if len(_numbers(folder)) > 1:
+        return restore(folder)[1]
     try:
-        with _checkpointer() as checkpointer:
-            stored = checkpointer.restore(path, items)
-    except Exception as error:  # Orbax raises plain Exceptions too
-        raise JaxcnnError(f"the checkpoint {path} is damaged, or belongs to another run: {error}") from error
-    return unflatten(stored.arrays, like), stored.progress
+        return json.loads((folder / str(latest(folder)) / "progress" / "metadata").read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, error) from error
 
 
-def unflatten(arrays: Mapping[str, Any], like: Any) -> Any:
-    """What `flatten` gave, as a tree shaped as `like`."""
-
-    def restored(path: str, leaf: Any) -> Any:
-        array = arrays[path.replace("/", ".")]
-        return jax.random.wrap_key_data(array, dtype=leaf.dtype) if _is_key(leaf) else array
-
-    return paths.map_paths(restored, like)
-
-
-def flatten(tree: Any) -> dict[str, np.ndarray]:
-    """The leaves by name, on the host."""
-    # Host arrays record no devices, so they restore onto any number of them.
+def flatten(tree: Any) -> Arrays:
+    """A copy of the leaves by name. It records no devices, and so restores onto any number of them."""
     return {
-        path.replace("/", "."): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        path.replace("/", "."): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
         for path, leaf in paths.named(tree).items()
     }
 
 
+def unflatten(arrays: Mapping[str, Any], like: Any, members: tuple[int, ...] = ()) -> Any:
+    """What `flatten` gave, as a tree shaped as `like`, after any members' axis."""
+
+    def restored(path: str, leaf: Any) -> Any:
+        name, shape = path.replace("/", "."), (*members, *leaf.shape)
+        array = arrays.get(name) if leaf.size else np.zeros(shape, leaf.dtype)
+        if array is not None and _is_key(leaf):
+            array = jax.random.wrap_key_data(array, dtype=leaf.dtype)
+        if array is None or array.shape != shape:
+            raise JaxcnnError(
+                f"the checkpoint belongs to another run: it has no {name} of shape {leaf.shape}. "
+                "Use the model and the optimizer that made it, or start in another folder."
+            )
+        return array
+
+    return paths.map_paths(restored, like)
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """The arrays whose names begin with this, without it."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
 def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _checkpointer() -> Any:
+def _numbers(folder: Path) -> list[int]:
+    return [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
+
+
+def _damaged(folder: Path, cause: object) -> JaxcnnError:
+    return JaxcnnError(
+        f"the checkpoint in {folder} is damaged ({str(cause).partition(' [')[0]}). Put a good copy there, or "
+        "delete that folder to train it again from the start."
+    )
+
+
+def _manager(folder: Path, writing: bool) -> Any:
     import orbax.checkpoint as ocp
+
+    class LatestOnceSynced(ocp.checkpoint_managers.LatestN):
+        """Orbax asks this between writing a checkpoint and deleting the others, and syncs no folder."""
+
+        def should_preserve(self, checkpoints: Any, **context: Any) -> Any:
+            newest = folder / str(checkpoints[-1].step)
+            for path in *newest.rglob("*"), newest, folder, folder.parent:
+                _sync(path)
+            return super().should_preserve(checkpoints, **context)
+
+    class Patient(ocp.type_handlers.NumpyHandler):
+        """Awaits every read. Any left running after a failed one would report to a closed event loop."""
+
+        async def deserialize(self, infos: Any, args: Any = None) -> Any:
+            read = super().deserialize
+            results: Any = await asyncio.gather(*(read([info]) for info in infos), return_exceptions=True)
+            for error in (result for result in results if isinstance(result, BaseException)):
+                raise error
+            return [array for (array,) in results]
 
     host = jax.process_index()  # each host holds the whole state, and so waits for no other
     alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
+    on_device = ocp.type_handlers.ArrayHandler()  # never used, but Orbax warns without it
+    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, Patient()), (jax.Array, on_device))
     registry = ocp.handlers.create_default_handler_registry(
-        arrays=ocp.StandardCheckpointHandler(multiprocessing_options=alone),
+        arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=types),
         progress=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
     )
-    options = ocp.CompositeOptions(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    options = ocp.CheckpointManagerOptions(
+        preservation_policy=LatestOnceSynced(1),
+        cleanup_tmp_directories=writing,  # what a killed process left may be what fills the disk
+        create=False,
+        enable_async_checkpointing=False,
+        multiprocessing_options=alone,
+        save_root_metadata=False,
+        lightweight_initialize=True,
+    )
+    return ocp.CheckpointManager(folder.absolute(), options=options, handler_registry=registry)
 
 
-def _keep_only(folder: Path, number: int) -> None:
-    for path in folder.glob("[0-9]*"):
-        if path.name != str(number):
-            shutil.rmtree(path, ignore_errors=True)
+def _sync(path: Path) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every system syncs a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        os.fsync(descriptor)

@@ -1,5 +1,6 @@
-"""Spreading a batch over devices and hosts. Weights are replicated; only the batch axis is split."""
+"""Devices and hosts, and what is split over them: one model's batch, or a sweep's members."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.training.checkpoints import Arrays, flatten, unflatten
 
 Devices = int | Sequence[Any] | None
 
@@ -26,36 +28,89 @@ def make_mesh(devices: Devices = None) -> Mesh:
     return mesh
 
 
-def replicate(mesh: Mesh, tree: Any) -> Any:
-    """Arrays that every host has, on every device."""
-    sharding = NamedSharding(mesh, PartitionSpec())
-    if not mesh.is_multi_process:
-        return jax.device_put(tree, sharding)
-    return jax.jit(lambda tree: tree, out_shardings=sharding)(tree)
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a program lies on a mesh. Each member has values of its own, such as its state, and shares others.
 
+    Without a members' axis there is one member, on every device, and each batch is split. With it, own values
+    are stacked and split along that axis, and every device sees whole batches. The host always sees the axis.
+    """
 
-def distribute(mesh: Mesh, tree: Any, axis: int = 0) -> Any:
-    """Join each host's share of a batch, which lies along `axis`, into arrays split over the devices."""
+    mesh: Mesh
+    has_members: bool = False
 
-    def place(share: np.ndarray) -> jax.Array:
-        if share.shape[axis] % len(mesh.local_devices) == 0:
+    @property
+    def shard(self) -> tuple[int, int]:
+        """Which share of each batch this host reads, and of how many."""
+        is_split = self.mesh.is_multi_process and not self.has_members
+        return (jax.process_index(), jax.process_count()) if is_split else (0, 1)
+
+    def compile(self, function: Callable[..., Any], own: int, **options: Any) -> Callable[..., Any]:
+        """`jax.jit` for a function of one member, whose result and first `own` arguments are its own."""
+
+        def many(*args: Any) -> Any:
+            shared, spec = len(args) - own, self._own.spec
+            mapped = jax.vmap(function, (0,) * own + (None,) * shared)
+            if self.mesh.size > 1:  # members never talk to each other
+                specs = (spec,) * own + (PartitionSpec(),) * shared
+                mapped = jax.shard_map(
+                    mapped, mesh=self.mesh, in_specs=specs, out_specs=spec, check_vma=False
+                )
+            return mapped(*args)
+
+        return jax.jit(many if self.has_members else function, **{"out_shardings": self._own} | options)
+
+    def stack(self, trees: Sequence[Any]) -> Any:
+        """An own argument, from each member's arrays on the host."""
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees) if self.has_members else trees[0]
+
+    def restore(self, members: Sequence[Arrays], like: Any) -> Any:
+        """The inverse of `fetch`, for a tree that is shaped as `like` in each member."""
+        tree = unflatten(self.stack(members), like, (len(members),) * self.has_members)
+        return self._put(tree, self._own)
+
+    def fetch(self, tree: Any) -> list[Arrays]:
+        """A copy on every host of each member's part of a result. All hosts must call this together."""
+        if not self.has_members:
+            return [flatten(tree)]
+        arrays = flatten(self.share(tree) if self.mesh.is_multi_process else tree)
+        return [dict(zip(arrays, own, strict=True)) for own in zip(*arrays.values(), strict=True)]
+
+    def share(self, tree: Any) -> Any:
+        """Arrays that every host has, on every device."""
+        return self._put(tree, NamedSharding(self.mesh, PartitionSpec()))
+
+    def distribute(self, batch: Any, axis: int = 0) -> Any:
+        """Join each host's share of a batch, which lies along `axis`, into arrays on the devices."""
+        mesh, size = self.mesh, jax.tree.leaves(batch)[0].shape[axis]
+        if not self.has_members and size % len(mesh.local_devices) == 0:
             sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, "batch"))
-            return jax.make_array_from_process_local_data(sharding, share)
-        if mesh.is_multi_process:
+            return jax.tree.map(lambda part: jax.make_array_from_process_local_data(sharding, part), batch)
+        if self.shard[1] > 1:
             raise JaxcnnError(
-                f"a host's {share.shape[axis]} examples do not divide among its {len(mesh.local_devices)} "
+                f"a host's {size} examples do not divide among its {len(mesh.local_devices)} "
                 f"devices. Make every batch a multiple of {mesh.size}."
             )
-        return replicate(mesh, share)  # `split` can divide it unevenly
+        return self.share(batch)  # `split` can divide it unevenly
 
-    return jax.tree.map(place, tree)
+    def split(self, batch: Any) -> Any:
+        """Inside `compile`, have each device work on its part of a batch."""
+        if self.has_members or self.mesh.size == 1:
+            return batch
+        return jax.lax.with_sharding_constraint(batch, NamedSharding(self.mesh, PartitionSpec("batch")))
+
+    @property
+    def _own(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec("batch") if self.has_members else PartitionSpec())
+
+    def _put(self, tree: Any, sharding: NamedSharding) -> Any:
+        if not self.mesh.is_multi_process:
+            return jax.device_put(tree, sharding)
+        return jax.jit(_unchanged, out_shardings=sharding)(tree)
 
 
-def split(mesh: Mesh, tree: Any) -> Any:
-    """Inside jit, have each device work on its part of a batch."""
-    if mesh.size == 1:
-        return tree
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec("batch")))
+def _unchanged(tree: Any) -> Any:
+    return tree
 
 
 def gather(value: Any) -> np.ndarray:

@@ -2,16 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxcnn.data import ArraySplit, Split
-from jaxcnn.training import devices
-from jaxcnn.training.task import Batches, HostBatch
+from jaxcnn.training.batches import Batches, count, padded
+from jaxcnn.training.devices import Layout
 
 DEVICE_BYTES = 2**31  # a larger split is streamed
 CHUNK_BYTES = 2**26  # of streamed batches
@@ -19,67 +18,93 @@ CHUNK_STEPS = 256
 
 
 class Chunk(NamedTuple):
-    """The batches of one call: batch `i`, for `i < steps`, is `array[rows[i]]` of each array."""
+    """The batches of one call: a member's batch `i`, for `i < steps`, is `array[rows[i]]` of each array."""
 
     arrays: Any
-    rows: np.ndarray  # padded, so that every chunk has one shape
+    rows: np.ndarray  # each member's own, padded so that every chunk has one shape
     steps: int
     batch_size: int
 
 
+class Stream(NamedTuple):
+    """What decides a member's batches."""
+
+    seed: int
+    fold: int | None = None
+
+
 class Feed:
-    """The training data of each epoch, in an order that depends on the seed and the epoch alone."""
+    """The training data of each epoch, in an order that depends on the stream and the epoch alone.
 
-    def __init__(self, source: Split | Batches, mesh: Mesh, batch_size: int, seed: int) -> None:
-        self.source, self.mesh, self.seed = source, mesh, seed
-        self.batch_size = batch_size
-        self.steps: int | None  # in an epoch, if known
+    Args:
+        folds: for each fold, the indices of the examples that it trains on.
+    """
+
+    def __init__(self, source: Split | Batches, layout: Layout, folds: Sequence[np.ndarray] = ()) -> None:
+        self.source, self.layout = source, layout
+        self._folds = [ArraySplit(rows, rows, rows) for rows in folds]  # which order indices as `fit` would
+
+    def steps(self, batch_size: int) -> int | None:
+        """The steps in an epoch, if they are known. Folds all take as many as the smallest."""
+        if isinstance(self.source, Batches):
+            return self.source.steps
+        return min(part.steps(self._fitting(batch_size)) for part in self._folds or [self.source])
+
+    def chunks(
+        self, members: Sequence[Stream], batch_size: int, epoch: int, start: int, steps: Callable[[], int]
+    ) -> Iterator[Chunk]:
+        """An epoch from batch `start` on, in chunks of at most `steps()` batches for each member."""
+        source = self.source
         if isinstance(source, Batches):
-            self.steps = len(source.source) if isinstance(source.source, Sized) else None
+            batches = itertools.islice(source.of_epoch(epoch), start, None)
+            yield from self._streamed(zip(batches), [0] * len(members), steps)
+            return
+        is_resident = isinstance(source, ArraySplit) and source.nbytes <= DEVICE_BYTES
+        shard = (0, 1) if is_resident else self.layout.shard
+        orders = {s: self._order(source, s, batch_size, epoch, shard)[start:] for s in dict.fromkeys(members)}
+        if is_resident:
+            yield from self._resident([orders[stream] for stream in members], steps)
         else:
-            if not mesh.is_multi_process:  # hosts need equal shares, so there a small split repeats
-                self.batch_size = min(batch_size, len(source))
-            self.steps = source.steps(self.batch_size)
+            places = [list(orders).index(stream) for stream in members]
+            yield from self._streamed(zip(*map(source.gather, orders.values()), strict=True), places, steps)
 
-    def chunks(self, epoch: int, start: int, steps: Callable[[], int]) -> Iterator[Chunk]:
-        """An epoch from batch `start` on, in chunks of at most `steps()` batches."""
-        source, size, seed = self.source, self.batch_size, self.seed
-        if isinstance(source, Batches):
-            for holder in source.source, getattr(source.source, "sampler", None):
-                if set_epoch := getattr(holder, "set_epoch", None):  # as PyTorch's DistributedSampler asks
-                    set_epoch(epoch)
-            return self._streamed(itertools.islice(source, start, None), steps)
-        if isinstance(source, ArraySplit) and source.inputs.nbytes <= DEVICE_BYTES:
-            return self._resident(source.order(size, seed=seed, epoch=epoch)[start:], steps)
-        return self._streamed(source.batches(size, seed=seed, epoch=epoch, start=start, shard=shard()), steps)
+    def _fitting(self, batch_size: int) -> int:
+        """A split smaller than a batch is one batch. But hosts need equal shares, so there it repeats."""
+        parts: Any = self._folds or [self.source]
+        return batch_size if self.layout.shard[1] > 1 else min(batch_size, *map(len, parts))
+
+    def _order(self, split: Split, stream: Stream, size: int, epoch: int, shard: tuple[int, int]) -> Any:
+        part = split if stream.fold is None else self._folds[stream.fold]
+        order = part.order(self._fitting(size), seed=stream.seed, epoch=epoch, shard=shard)[
+            : self.steps(size)
+        ]
+        return order if stream.fold is None else part.targets[order]
 
     @functools.cached_property
     def _arrays(self) -> Any:
         assert isinstance(self.source, ArraySplit)
-        return devices.replicate(self.mesh, (self.source.inputs, self.source.targets))
+        return self.layout.share((self.source.inputs, self.source.targets))
 
-    def _resident(self, order: np.ndarray, steps: Callable[[], int]) -> Iterator[Chunk]:
-        while len(order):
-            rows, order = np.split(order, [min(steps(), CHUNK_STEPS)])
-            yield Chunk(self._arrays, padded(rows, CHUNK_STEPS), len(rows), self.batch_size)
+    def _resident(self, orders: Sequence[np.ndarray], steps: Callable[[], int]) -> Iterator[Chunk]:
+        (total, batch_size), done = orders[0].shape, 0
+        while taken := min(steps(), CHUNK_STEPS, total - done):
+            rows = [padded(order[done : done + taken], CHUNK_STEPS) for order in orders]
+            yield Chunk(self._arrays, self.layout.stack(rows), taken, batch_size)
+            done += taken
 
-    def _streamed(self, batches: Iterator[HostBatch], steps: Callable[[], int]) -> Iterator[Chunk]:
-        for _, alike in itertools.groupby(batches, lambda batch: [(a.shape, a.dtype) for a in batch]):
+    def _streamed(
+        self, batches: Iterator[Any], places: list[int], steps: Callable[[], int]
+    ) -> Iterator[Chunk]:
+        """`batches` gives a batch of each stream for each step, and `places` each member's stream."""
+        for _, alike in itertools.groupby(
+            batches, lambda step: [(a.shape, a.dtype) for a in jax.tree.leaves(step)]
+        ):
             for first in alike:
-                limit = min(max(CHUNK_BYTES // sum(array.nbytes for array in first), 1), CHUNK_STEPS)
+                limit = min(
+                    max(CHUNK_BYTES // sum(array.nbytes for array in jax.tree.leaves(first)), 1), CHUNK_STEPS
+                )
                 taken = [first, *itertools.islice(alike, min(steps(), limit) - 1)]  # noqa: B031
-                stacked = [padded(np.stack(arrays), limit) for arrays in zip(*taken, strict=True)]
-                arrays = devices.distribute(self.mesh, tuple(stacked), axis=1)
-                yield Chunk(arrays, np.arange(limit, dtype=np.int32), len(taken), arrays[0].shape[1])
-
-
-def shard() -> tuple[int, int]:
-    """This host's index, and the number of hosts."""
-    return jax.process_index(), jax.process_count()
-
-
-def padded(array: np.ndarray, length: int) -> np.ndarray:
-    """The array with rows of zeros up to this length."""
-    result = np.zeros((length, *array.shape[1:]), array.dtype)
-    result[: len(array)] = array
-    return result
+                stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *itertools.chain(*taken))
+                arrays = self.layout.distribute(padded(stacked, limit * len(first)), axis=1)
+                rows = [np.arange(place, limit * len(first), len(first), np.int32) for place in places]
+                yield Chunk(arrays, self.layout.stack(rows), len(taken), count(first) * self.layout.shard[1])

@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
-import os
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,26 +10,24 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
 from jaxcnn import nn
-from jaxcnn.checks import check_count, check_range
-from jaxcnn.data import Augmentation
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.training import identity, paths, reports
-from jaxcnn.training.devices import Devices, gather, make_mesh
-from jaxcnn.training.evaluation import Evaluation, Scorer, default_loss
-from jaxcnn.training.feeds import Feed
+from jaxcnn.training import checkpoints, format_1, identity, reports
+from jaxcnn.training.checkpoints import Arrays
+from jaxcnn.training.devices import Layout, gather, make_mesh
+from jaxcnn.training.evaluation import evaluate
+from jaxcnn.training.feeds import Feed, Stream
 from jaxcnn.training.folder import RunFolder
-from jaxcnn.training.loop import Loop
-from jaxcnn.training.losses import Loss
-from jaxcnn.training.reports import Row
-from jaxcnn.training.step import Trainer, TrainState, Weights
-from jaxcnn.training.task import Task, make_task
-from jaxcnn.training.trainers import Augment, make_trainer, metric_to_monitor
+from jaxcnn.training.loop import Learner, Loop, Progress
+from jaxcnn.training.metrics import Metrics, Row
+from jaxcnn.training.options import RUN_SCOPES, Options, takes_options
+from jaxcnn.training.problems import Problem, make_problem
+from jaxcnn.training.programs import Program
+from jaxcnn.training.scoring import Evaluation
+from jaxcnn.training.signals import Signals
+from jaxcnn.training.trainers import make_plan, with_own_loss
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,9 +35,9 @@ class Run:
     """What `fit` returns.
 
     Attributes:
-        history: a row per epoch: `epoch`, `train_loss`, `val_loss`, `val_accuracy` and `seconds`.
+        history: a row per epoch: `epoch`, `train_loss`, `val_loss`, `val_` and each metric, and `seconds`.
         trained: the model, with the weights that it had after `epoch`.
-        test: its scores on the test split, if the data has one and the run has ended.
+        test: its scores on the test split, if the data has one that can be read and the run has ended.
     """
 
     history: list[Row] = dataclasses.field(repr=False)
@@ -50,127 +47,182 @@ class Run:
     out: Path | None = None
 
 
+class Diverged(JaxcnnError):
+    """The loss or the weights stopped being finite. `run` has the best epoch before that, if any."""
+
+    run: Run | None = None
+
+
+@takes_options(*RUN_SCOPES)
 def fit(
     model: nn.Layer | Trained,
     data: Any,
     optimizer: optax.GradientTransformation | Callable[[int], optax.GradientTransformation],
-    *,
-    epochs: int = 1,
-    batch_size: int = 128,
-    seed: int = 0,
-    validation: Any = None,
-    loss: Loss | None = None,
-    label_smoothing: float = 0.0,
-    augment: Augmentation | Augment | None = None,
-    freeze: paths.Patterns = (),
-    freeze_statistics: bool = False,
-    average: float | None = None,
-    dtype: DTypeLike = "float32",
-    keep_best: bool = False,
-    patience: int | None = None,
-    monitor: str | None = None,
-    callback: Callable[[Run], object] | None = None,
-    devices: Devices = None,
-    out: str | os.PathLike[str] | None = None,
-    resume: bool = False,
-    checkpoint_minutes: float = 5.0,
-    tensorboard: bool = False,
-    config: str | None = None,
-    verbose: bool = True,
+    **options: Any,
 ) -> Run:
-    """Train a model from scratch, or a `Trained` one further. See `Trainer` for `freeze` to `dtype`.
+    """Train a model from scratch, or a `Trained` one further.
 
     Args:
         data: a `Dataset`, arrays `(x, y)`, or a re-iterable of batches `(x, y)`, which sets its own size.
         optimizer: any of optax's, or a function from the number of steps in the run to one.
-        validation: for arrays, the fraction to hold out (0.1) or a pair `(x, y)`; for batches, a pair or
-            other batches.
-        loss: by default cross-entropy for integer labels, and the squared error for float targets.
-        augment: a function `(key, x, y) -> (x, y)` for training batches, before they are normalised.
-        keep_best: return the weights of the epoch with the best `monitor`, not those of the last.
-        patience: stop after this many epochs without a better `monitor`, and keep the best.
-        monitor: "val_accuracy", the default where there are classes, or "val_loss".
-        callback: called with the run so far after each epoch. Returning True ends the run.
-        devices: the devices to spread each batch over, or their number. By default all.
-        out: the folder for checkpoints, metrics, curves and the model. Without it nothing is written.
-        resume: continue the run in `out`, or start it if there is none.
-        checkpoint_minutes: the time between checkpoints within an epoch.
-        config: text to keep as the run's `config.toml`.
+        options: the fields of `training.Options`, which describes them.
     """
-    for name, count in {"epochs": epochs, "batch_size": batch_size, "patience": patience}.items():
-        if count is not None or name != "patience":
-            check_count(name, count)
-    check_range("seed", seed, 0, 2**32 - 1)
-    check_range("checkpoint_minutes", checkpoint_minutes, 0, math.inf)
-    if out is None and (resume or tensorboard):
-        raise JaxcnnError("resume and tensorboard need the run's folder. Pass out=.")
-    task, mesh = make_task(model, data, validation), make_mesh(devices)
-    feed = Feed(task.train, mesh, batch_size, seed)
-    trainer, start = make_trainer(
-        model,
-        optimizer,
-        task,
-        feed.steps and feed.steps * epochs,
-        loss=loss,
-        label_smoothing=label_smoothing,
-        augment=augment,
-        freeze=freeze,
-        freeze_statistics=freeze_statistics,
-        average=average,
-        dtype=dtype,
+    chosen = Options.given(options, *RUN_SCOPES)
+    folder = None if chosen.out is None else RunFolder(chosen.out)
+    problem = make_problem(model, data, chosen.validation, chosen.task)
+    problem = problem if chosen.loss is None else with_own_loss(problem, model)
+    if inherited := folder and folder.inherited():
+        problem, chosen = format_1.as_begun(inherited, problem), format_1.with_monitor(inherited, chosen)
+    chosen = dataclasses.replace(
+        chosen, keep_best=bool(chosen.keep_best or chosen.patience or chosen.monitor)
     )
-    scorer = Scorer(trainer.model, task.preprocessing, task.classes, loss or default_loss(task.classes), mesh)
-    held_out = task.validation
-    loop = Loop(
-        trainer,
-        _initial_state(trainer, task, seed, start, mesh),
-        feed,
-        None if held_out is None else lambda weights: scorer(weights, held_out, batch_size),
-        metric_to_monitor(task, monitor) if keep_best or patience else None,
-        None if out is None else RunFolder(out),
-        60 * checkpoint_minutes,
-    )
+    if chosen.keep_best and problem.validation is None:
+        raise JaxcnnError("the best weights are chosen by validation data, and there is none. Pass some.")
+    with folder or contextlib.nullcontext():
+        return _Fitting(model, optimizer, problem, chosen, folder).run()
 
-    def run_so_far(weights: Weights, epoch: int) -> Run:
-        params, state = jax.device_put(weights)
-        trained = Trained(trainer.model, params, state, task.classes, task.preprocessing)
-        history = [dict(row) for row in loop.position.history]
-        return Run(history, trained, epoch, out=loop.folder.path if loop.folder else None)
 
-    bar = reports.progress_bar(verbose and jax.process_index() == 0)
-    with loop.folder or contextlib.nullcontext():
-        if loop.folder:
-            settings: Row = {"epochs": epochs, "batch_size": batch_size, "seed": seed, "patience": patience}
-            settings |= {"monitor": loop.monitor, "the starting weights": start and identity.digest_of(start)}
-            run = identity.identify(trainer, loop.state, task.example, settings | task.fingerprint())
-            loop.folder.claim(run, resume=resume, config=config, tensorboard=tensorboard)
-            loop.restore()
-        with loop.catching_signals(), bar:
-            while (done := len(loop.position.history)) < min(
-                epochs, loop.best_epoch() + (patience or epochs)
-            ):
-                reports.show_epoch(bar, f"epoch {done + 1}/{epochs}", feed.steps, loop.epoch)
-                stop = callback and callback(run_so_far(loop.weights(), done + 1))
-                if gather(isinstance(stop, bool | np.bool_ | Array) and bool(stop)).any():
-                    break
-        weights = loop.best or loop.weights()
-        result = run_so_far(weights, loop.best_epoch())
-        if loop.folder:
-            loop.folder.finish(result.history, result.trained)
-        if task.test is not None:
-            test = scorer(weights, task.test, batch_size)
-            bar.console.print(
-                f"test, with the weights of epoch {result.epoch}  {reports.describe(test.scores)}"
+class _Fitting:
+    """One model in the loop, with its folder and its reports."""
+
+    def __init__(
+        self, model: Any, optimizer: Any, problem: Problem, options: Options, folder: RunFolder | None
+    ) -> None:
+        self.problem, self.options, self.folder = problem, options, folder
+        layout = Layout(make_mesh(options.devices))
+        feed, metrics = (
+            Feed(problem.train, layout),
+            Metrics.chosen(problem.task, options.metrics, options.monitor),
+        )
+        self.plan = plan = make_plan(model, optimizer, problem, feed, options)
+        self.program = Program(lambda values: plan, problem, layout, metrics, options.loss)
+        self.learner = Learner({}, Stream(options.seed), problem.validation, Progress())
+        # The best weights are held even if the last are wanted: a diverged run is left with them.
+        monitor = (
+            None if problem.validation is None else metrics.monitor(options.monitor, options.monitor_mode)
+        )
+        signals, save = Signals(catch=folder is not None), self._save if folder else None
+        self.loop = Loop(self.program, feed, [self.learner], monitor, signals, save, options.batch_size)
+        self.bar = reports.progress_bar(options.verbose and jax.process_index() == 0)
+        self._written_epoch: int | None = None
+
+    def run(self) -> Run:
+        self._start()
+        reports.say(self.bar, self.problem.describe())
+        with self.loop.signals, self.bar:
+            while self.learner.progress.is_due(self.options.epochs) and not self._epoch():
+                pass
+        result = self._run_so_far(*self._result())
+        if folder := self.folder:
+            self._write_model(*self._result())
+            folder.write(lambda: folder.plot(result.history))
+        return dataclasses.replace(result, test=self._test(result))
+
+    def _start(self) -> None:
+        if not (folder := self.folder):
+            return self.loop.start()
+        monitor = self.loop.monitor if self.options.keep_best else None
+        settings = self.options.binding("shared", "run") | {"monitor": monitor and monitor.name}
+        folder.claim(identity.identify(settings, {"": self.program}), self.problem, self.options)
+        folder.check_shared(number := checkpoints.latest(folder.path / "checkpoints"))
+        if not number:
+            self.loop.start()
+        else:
+            arrays, progress = format_1.checkpoint(*checkpoints.restore(folder.path / "checkpoints"), monitor)
+            self.learner.progress = Progress(**progress)
+            self.loop.start([arrays])
+            self._write_model(*self._result())
+        folder.record(self.learner.progress.history)
+
+    def _epoch(self) -> bool:
+        """Train and report an epoch. Returns whether the callback ends the run."""
+        progress, callback = self.learner.progress, self.options.callback
+        title = f"epoch {len(progress.history) + 1}/{self.options.epochs}"
+        steps = self.loop.feed.steps(self.options.batch_size)
+        line = self.bar.add_task(title, total=steps, completed=progress.batches)
+        self.loop.epoch(lambda done: self.bar.update(line, advance=done))
+        self.bar.remove_task(line)
+        if progress.failure:
+            raise self._diverged()
+        reports.say(self.bar, f"{title}  {reports.describe(progress.history[-1])}")
+        stop = callback and callback(self._run_so_far(self.loop.weights()[0], len(progress.history)))
+        return bool(gather(isinstance(stop, bool | np.bool_ | jax.Array) and bool(stop)).any())
+
+    def _result(self) -> tuple[Arrays, int]:
+        """The weights that the run would end with now, and their epoch."""
+        progress = self.learner.progress
+        if self.options.keep_best and progress.history:
+            return self.loop.best[0], progress.best_epoch
+        return self.loop.weights()[0], len(progress.history)
+
+    def _run_so_far(self, weights: Arrays, epoch: int) -> Run:
+        history = [dict(row) for row in self.learner.progress.history]
+        out = self.folder.path if self.folder else None
+        return Run(history, self.program.trained(weights, self.plan), epoch, out=out)
+
+    def _save(self, loop: Loop) -> None:
+        progress, folder = self.learner.progress, self.folder
+        if progress.failure or folder is None:
+            return
+        self._write_model(*self._result())  # first, so that no checkpoint is ever without one
+        (arrays,) = loop.arrays()
+        folder.write(
+            lambda: checkpoints.save(folder.path / "checkpoints", arrays, dataclasses.asdict(progress))
+        )
+        folder.record(progress.history)
+
+    def _write_model(self, weights: Arrays, epoch: int) -> None:
+        """Bring `model/` up to an epoch's end; or, in the first, to where it has come."""
+        if (folder := self.folder) and (epoch == 0 or epoch != self._written_epoch):
+            trained = self.program.trained(weights, self.plan)
+            folder.write(lambda: trained.save(folder.path / "model"))
+            self._written_epoch = epoch
+
+    def _diverged(self) -> Diverged:
+        progress, folder = self.learner.progress, self.folder
+        advice = "with a lower learning rate or clipped gradients, after looking for NaN in the data"
+        if not progress.history:
+            return Diverged(
+                f"{progress.failure}. Start again{' in a new folder' if folder else ''}, {advice}."
             )
-            if loop.folder:
-                loop.folder.record_test({"epoch": result.epoch, **test.scores})
-            result = dataclasses.replace(result, test=test)
-    return result
+        place, how = "this error's run.trained", "fit(error.run.trained, ...)"
+        if folder:
+            self._write_model(self.loop.best[0], progress.best_epoch)
+            folder.write(lambda: folder.plot(progress.history))
+            place = str(folder.path / "model")
+            how = (
+                f"--set model.pretrained={folder.path}, or fit(jaxcnn.load({place!r}), ...), in a new folder"
+            )
+        error = Diverged(
+            f"{progress.failure}. The model of epoch {progress.best_epoch} is kept in {place}. "
+            f"Start a new run from it, {advice}: {how}."
+        )
+        error.run = self._run_so_far(self.loop.best[0], progress.best_epoch)
+        return error
+
+    def _test(self, run: Run) -> Evaluation | None:
+        test = score_on_test(run.trained, self.problem, self.options, self.options.loss)
+        if test is not None:
+            reports.say(
+                self.bar, f"test, with the weights of epoch {run.epoch}  {reports.describe(test.scores)}"
+            )
+            if self.folder:
+                self.folder.record_test({"epoch": run.epoch, **test.scores})
+        return test
 
 
-def _initial_state(trainer: Trainer, task: Task, seed: int, start: Weights | None, mesh: Mesh) -> TrainState:
-    def init(seed: Array, start: Weights | None) -> TrainState:
-        return trainer.init(jax.random.key(seed), (2, *task.preprocessing.shape), start)
-
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    return jax.jit(init, out_shardings=everywhere)(np.uint32(seed), jax.device_get(start))
+def score_on_test(trained: Trained, problem: Problem, options: Options, loss: Any) -> Evaluation | None:
+    """The scores on any test split. A file there that cannot be read must not cost the model."""
+    if problem.test is None:
+        return None
+    metrics = Metrics.chosen(problem.task, options.metrics, options.monitor)
+    settings: Any = {"batch_size": options.batch_size, "loss": loss, "devices": options.devices}
+    try:
+        return evaluate(trained, problem.test, metrics=[*metrics.names, metrics.own], **settings)
+    except (JaxcnnError, OSError) as error:
+        if jax.process_count() > 1:  # the other hosts wait for this one, and the model is in its folder
+            raise
+        logging.getLogger("jaxcnn").warning(
+            "The model is trained, but has no test score: %s Then score it with jaxcnn.evaluate.", error
+        )
+        return None

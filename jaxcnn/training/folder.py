@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.models import Trained
-from jaxcnn.models.storage import replace_file
-from jaxcnn.training import checkpoints, devices, identity, reports
-from jaxcnn.training.reports import Row
+from jaxcnn.models.storage import local_path, replace_file
+from jaxcnn.training import devices, format_1, holdout, identity, reports
+from jaxcnn.training.metrics import Row
+from jaxcnn.training.options import Options
+from jaxcnn.training.problems import Problem
 
-VERSION = 1
+VERSION = 2
 SECONDS_BETWEEN_PLOTS = 30
 
 
 class RunFolder:
-    """The only writer of a run's files. With several hosts, all call each method and the first one writes."""
+    """The only writer of a run's or a sweep's files. All hosts call each method, and the first one writes."""
 
     def __init__(self, path: str | os.PathLike[str], kind: str = "run") -> None:
-        self.path, self.kind = Path(path).expanduser(), kind
+        self.path, self.kind = local_path(path), kind
         self._marker = self.path / f"{kind}.json"
         self._held = contextlib.ExitStack()
         self._board: Any = None
@@ -36,13 +37,21 @@ class RunFolder:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-    def claim(self, run: dict[str, Any], *, resume: bool, config: str | None, tensorboard: bool) -> None:
+    def inherited(self) -> dict[str, str] | None:
+        """The stored settings, if this was begun in format 1, whose defaults then still hold."""
+        stored = self._stored() if self._marker.exists() else {}
+        return stored["settings"] if 1 in (stored.get("version"), stored.get("begun_in")) else None
+
+    def claim(self, run: dict[str, Any], problem: Problem, options: Options) -> None:
         """Lock the folder, and start the run with this identity there, or check that it is the stored one."""
+        run = identity.with_data(run, problem.fingerprint())
 
         def claim() -> None:
             import filelock
 
-            self._check(run, resume)  # before the lock as well, which would leave a file among others'
+            self._check(
+                run, problem, options.resume
+            )  # before the lock as well, which would leave a file among others'
             self.path.mkdir(parents=True, exist_ok=True)
             try:  # the system releases this lock even after kill -9
                 self._held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
@@ -50,26 +59,22 @@ class RunFolder:
                 raise JaxcnnError(
                     f"another process is writing {self.path}. Stop it, or choose another folder."
                 ) from None
-            self._check(run, resume)
-            if tensorboard:
+            self._check(run, problem, options.resume)
+            if options.tensorboard:
                 self._board = self._held.enter_context(reports.tensorboard_writer(self.path / "tensorboard"))
-            replace_file(self._marker, json.dumps({"version": VERSION, **run}, indent=1).encode())
-            if config is not None:
-                replace_file(self.path / "config.toml", config.encode())
+            versions = {"version": VERSION, "begun_in": 1 if self.inherited() else VERSION}
+            replace_file(self._marker, json.dumps(versions | run, indent=1).encode())
+            if problem.dataset is not None:
+                holdout.record(self.path, problem.dataset)
+            if options.config is not None:
+                replace_file(self.path / "config.toml", options.config.encode())
 
         self.write(claim)
 
-    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The last checkpoint, if there is one."""
-        folder = self.path / "checkpoints"
-        number = checkpoints.latest(folder)
-        if len(set(devices.gather(number))) > 1:
-            raise JaxcnnError(f"the hosts see different checkpoints in {folder}. Put it on a shared disk.")
-        return checkpoints.restore(folder, like) if number else None
-
-    def checkpoint(self, tree: Any, progress: dict[str, Any]) -> None:
-        """Replace the checkpoint."""
-        self.write(lambda: checkpoints.save(self.path / "checkpoints", tree, progress))
+    def check_shared(self, seen: int) -> None:
+        """Refuse hosts that do not all see the same number of checkpoints."""
+        if len(set(devices.gather(seen))) > 1:
+            raise JaxcnnError(f"the hosts see different checkpoints in {self.path}. Put it on a shared disk.")
 
     def record(self, history: Sequence[Row]) -> None:
         """Bring the metrics up to date with a history that a checkpoint already holds."""
@@ -85,32 +90,32 @@ class RunFolder:
                 self._board.flush()
             self._rows = len(history)
             if history and time.monotonic() > self._plotted + SECONDS_BETWEEN_PLOTS:
-                self._plot(history)
+                self.plot(history)
 
         self.write(record)
 
-    def finish(self, history: Sequence[Row], trained: Trained) -> None:
-        """Write the model and the last curves."""
-
-        def finish() -> None:
-            trained.save(self.path / "model")
-            self._plot(history)
-
-        self.write(finish)
+    def plot(self, history: Sequence[Row]) -> None:
+        """Draw the curves. Call it through `write`."""
+        replace_file(self.path / "curves.png", reports.png(reports.curves(history)))
+        self._plotted = time.monotonic()
 
     def record_test(self, scores: Row) -> None:
         """Write the scores on the test split."""
         self.write(lambda: replace_file(self.path / "test.json", json.dumps(scores).encode()))
 
-    def _check(self, run: dict[str, Any], resume: bool) -> None:
+    def _check(self, run: dict[str, Any], problem: Problem, resume: bool) -> None:
         if not self._marker.exists():
             kept = [path for path in self.path.glob("[!.]*") if path.name != "tensorboard"]
             if kept or self.path.is_file():
                 raise JaxcnnError(f"{self.path} holds other files, and no {self.kind}. Choose a new folder.")
         elif not resume:
             raise already_there(self.path, self.kind)
-        elif found := identity.differences(self._stored(), run):
-            raise cannot_resume(self.path, found)
+        else:
+            stored = self._stored()
+            if stored["version"] == 1:
+                stored, run = format_1.comparable(stored, run, problem)
+            if found := identity.differences(stored, run):
+                raise cannot_resume(self.path, found)
 
     def _stored(self) -> dict[str, Any]:
         try:
@@ -126,17 +131,15 @@ class RunFolder:
             )
         return stored
 
-    def _plot(self, history: Sequence[Row]) -> None:
-        replace_file(self.path / "curves.png", reports.png(reports.curves(history)))
-        self._plotted = time.monotonic()
-
     def write(self, action: Callable[[], None]) -> None:
         """Do something that writes to the folder."""
         try:
             devices.on_first_host(action)
-        except OSError as error:
+        except (OSError, JaxcnnError) as error:
+            if not isinstance(cause := error if isinstance(error, OSError) else error.__cause__, OSError):
+                raise
             raise JaxcnnError(
-                f"cannot write to {self.path}: {error}. Any earlier checkpoint is intact: free some space "
+                f"cannot write to {self.path}: {cause}. Any earlier checkpoint is intact: free some space "
                 "or fix the permissions, then resume."
             ) from error
 

@@ -1,210 +1,245 @@
-"""The loop around the step: epochs, validation, checkpoints and signals."""
+"""The loop around the step, for one model or for many members: epochs, validation and when to save."""
 
 import contextlib
 import dataclasses
-import functools
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxcnn.data import Split
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.training import devices
-from jaxcnn.training.evaluation import Evaluation
-from jaxcnn.training.feeds import CHUNK_STEPS, Chunk, Feed
-from jaxcnn.training.folder import RunFolder
-from jaxcnn.training.reports import Row
-from jaxcnn.training.step import Batch, Trainer, TrainState, Weights
-
-
-class Diverged(JaxcnnError):
-    """The loss or the weights stopped being finite."""
+from jaxcnn.training import devices, signals, updates
+from jaxcnn.training.batches import Batches
+from jaxcnn.training.checkpoints import Arrays, under
+from jaxcnn.training.feeds import CHUNK_STEPS, Chunk, Feed, Stream
+from jaxcnn.training.metrics import Monitor, Row
+from jaxcnn.training.programs import Program, Values
+from jaxcnn.training.scoring import Evaluation
 
 
 @dataclasses.dataclass
-class Position:
-    """How far a run has come: the finished epochs, and the sums of the one under way."""
+class Progress:
+    """How far a model has come: the finished epochs, and the sums of the one under way."""
 
     history: list[Row] = dataclasses.field(default_factory=list)
     batches: int = 0
     examples: int = 0
     loss: float = 0.0
     seconds: float = 0.0
+    best_epoch: int = 0
+    stopped: bool = False  # by patience
+    failure: str | None = None  # how it diverged
+
+    def is_due(self, epochs: int) -> bool:
+        """Whether it has yet to train, to reach this many epochs."""
+        return not (self.stopped or self.failure) and len(self.history) < epochs
+
+
+@dataclasses.dataclass
+class Learner:
+    """A model in the loop: its traced settings, its batches, its validation data and its progress."""
+
+    values: Values
+    stream: Stream
+    validation: Split | Batches | None
+    progress: Progress
 
 
 @dataclasses.dataclass
 class Loop:
-    """Trains an epoch at a time. `monitor` names the metric whose best weights are kept, if any are."""
+    """Trains learners that have all come equally far. One that stops or diverges rides along, unrecorded.
 
-    trainer: Trainer
-    state: TrainState
+    Attributes:
+        size: the length of the members' axis. Copies of the last learner fill it up.
+        monitor: decides whose weights are kept in `best`. Without one they are the last epoch's.
+        save: called to write a checkpoint, if there is anywhere to write one.
+    """
+
+    program: Program
     feed: Feed
-    validate: Callable[[Weights], Evaluation] | None
-    monitor: str | None
-    folder: RunFolder | None
-    checkpoint_seconds: float
+    learners: Sequence[Learner]
+    monitor: Monitor | None
+    signals: signals.Signals
+    save: Callable[["Loop"], object] | None
+    validation_batch_size: int
+    size: int = 1
 
-    def __post_init__(self) -> None:
-        self.position = Position()
-        self.best = self.weights() if self.monitor else None
-        self._signal = 0
+    def start(self, stored: Sequence[Arrays] = ()) -> None:
+        """Make the first state, or go on from what `arrays` gave for each learner."""
+        program, slots = self.program, self._filled(self.learners)
+        self.layout, self.options = program.layout, program.first.options
+        self.values = self.layout.stack([learner.values for learner in slots])
+        if stored:
+            self.state = self.layout.restore(
+                [under("train.", a) for a in self._filled(stored)], program.shapes
+            )
+        else:
+            seeds = self.layout.stack([np.uint32(learner.stream.seed) for learner in slots])
+            self.state = program.init(self.values, seeds, program.first.start)
+        pairs = zip(stored, self.weights() if stored else (), strict=True)
+        self.best = [under("best.", arrays) or last for arrays, last in pairs] or [{} for _ in self.learners]
         self._steps_per_call = 1
+        self._in_flight: tuple[Any, Chunk] | None = None
         self._saved = self._clock = time.monotonic()
 
-    def restore(self) -> None:
-        """Go on from the folder's checkpoint, if it has one."""
-        if self.folder is None:
-            return
-        if stored := self.folder.restore({"train": self.state, "best": self.best}):
-            self.state = devices.replicate(self.feed.mesh, stored[0]["train"])
-            self.best, self.position = stored[0]["best"], Position(**stored[1])
-        self.folder.record(self.position.history)
+    def weights(self) -> list[Arrays]:
+        """Each learner's weights to predict with, in a copy that the next step cannot take away."""
+        return self.layout.fetch(self.program.weights(self.state))[: len(self.learners)]
 
-    def weights(self) -> Weights:
-        """A copy on the host of the weights to predict with, which the next step cannot take away."""
-        return jax.tree.map(np.array, self.trainer.weights(self.state))
+    def arrays(self) -> list[Arrays]:
+        """All that a checkpoint holds for each learner, beside its progress."""
+        states = self.layout.fetch({"train": self.state})
+        return [
+            state | {f"best.{name}": array for name, array in best.items() if self.monitor}
+            for state, best in zip(states, self.best, strict=False)
+        ]
 
-    def best_epoch(self) -> int:
-        """The first epoch with the best value of the monitored metric, or else the last epoch."""
-        history = self.position.history
-        if not history or self.monitor is None:
-            return len(history)
-        choose = max if self.monitor == "val_accuracy" else min
-        return choose(history, key=lambda row: row[self.monitor or ""])["epoch"]
-
-    def epoch(self, show: Callable[[int], object]) -> Row:
-        """Finish the epoch under way, calling `show` with the number of its batches that are done."""
-        position, self._clock = self.position, time.monotonic()
-        chunks = self.feed.chunks(len(position.history), position.batches, lambda: self._steps_per_call)
-        chunk, wanted = next(chunks, None), self._steps_per_call
+    def epoch(self, show: Callable[[int], object]) -> None:
+        """Finish the epoch under way, calling `show` with the number of batches in each call."""
+        lead, self._clock = next(iter(self._active().values())), time.monotonic()
+        streams, epoch = [learner.stream for learner in self._filled(self.learners)], len(lead.history)
+        size, wanted = self.options.batch_size, self._steps_per_call
+        chunks = self.feed.chunks(streams, size, epoch, lead.batches, lambda: self._steps_per_call)
+        with self._reading():
+            chunk = next(chunks, None)
         while self._confer(chunk, wanted) and chunk:
             started, done = time.monotonic(), chunk
-            self.state, losses = self._steps(self.state, done.arrays, done.rows, np.int32(done.steps))
-            chunk = next(chunks, None)  # while the devices work
-            self._tally(np.asarray(losses)[: done.steps].tolist(), done.batch_size)
-            wanted = steps_per_call((time.monotonic() - started) / done.steps)
-            show(position.batches)
-        if not position.examples:
-            raise JaxcnnError(
-                f"the data gave no batch in epoch {len(position.history) + 1}. Make it restart."
+            self.state, losses = self.program.steps(
+                self.values, self.state, done.rows, done.arrays, np.int32(done.steps)
             )
-        return self._end_epoch()
+            self._in_flight = losses, done
+            with self._reading():
+                chunk = next(chunks, None)  # while the devices work
+            self._tally()
+            wanted = steps_per_call((time.monotonic() - started) / done.steps)
+            show(done.steps)
+        if not all(progress.examples for progress in self._active().values()):
+            raise JaxcnnError(f"the data gave no batch in epoch {epoch + 1}. Make it restart.")
+        self._end_epoch()
+        self._checkpoint()
+
+    def _active(self) -> dict[int, Progress]:
+        everyone = enumerate(learner.progress for learner in self.learners)
+        return {index: progress for index, progress in everyone if progress.is_due(self.options.epochs)}
+
+    def _filled(self, items: Sequence[Any]) -> list[Any]:
+        return [*items, *[items[-1]] * (self.size - len(items))]
 
     @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Put off Ctrl-C and SIGTERM until a checkpoint is written. A second signal acts at once."""
-        if self.folder is None or threading.current_thread() is not threading.main_thread():
+    def _reading(self) -> Iterator[None]:
+        # One of several hosts cannot save alone, so there a signal waits for `_confer`.
+        with (
+            contextlib.nullcontext()
+            if self.layout.mesh.is_multi_process
+            else self.signals.waiting(self._rescue)
+        ):
             yield
-            return
-
-        def note(number: int, frame: object) -> None:
-            if self._signal:
-                raise _stop(number)
-            self._signal = number
-
-        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if number := devices.gather(self._signal).max():
-            raise _stop(number)
-
-    @functools.cached_property
-    def _steps(self) -> Any:
-        trainer, mesh = self.trainer, self.feed.mesh
-
-        def steps(state: TrainState, arrays: Batch, rows: Array, count: Array) -> tuple[TrainState, Array]:
-            def batch_at(index: Array) -> Batch:
-                return devices.split(mesh, (arrays[0][rows[index]], arrays[1][rows[index]]))
-
-            return trainer.steps(state, batch_at, count, len(rows))
-
-        return jax.jit(steps, donate_argnums=0, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
     def _confer(self, chunk: Chunk | None, wanted: int) -> bool:
-        """Between chunks, settle with the other hosts what comes next. Returns whether a chunk does."""
-        due = self.folder is not None and time.monotonic() > self._saved + self.checkpoint_seconds
-        votes = devices.gather([due, self._signal, wanted, *(chunk[2:] if chunk else (0, 0))])
+        """Between chunks, settle with the other hosts what comes next. Returns whether training goes on."""
+        due = self.save is not None and time.monotonic() > self._saved + 60 * self.options.checkpoint_minutes
+        votes = devices.gather([due, self.signals.number, wanted, *(chunk[2:] if chunk else (0, 0))])
         if (votes[:, 3:] != votes[0, 3:]).any():
             raise JaxcnnError("the hosts' batches differ in number or size. Give each an equal share.")
         due, number, self._steps_per_call = votes[:, :3].max(0).tolist()
-        if (due or number) and self.position.batches:
-            self._check_weights()
-            self._checkpoint()
+        if due or number:
+            self._rescue()
         if number:
-            raise _stop(number)
-        return chunk is not None
+            raise signals.stop(number)
+        return bool(self._active())
 
-    def _tally(self, losses: list[float], batch_size: int) -> None:
-        for index, loss in enumerate(losses):  # one by one, so that the sum is the same for any chunks
-            if not math.isfinite(loss):
-                raise self._diverged(f"the loss is {loss}", steps_ago=len(losses) - 1 - index)
-            self.position.batches += 1
-            self.position.examples += batch_size
-            self.position.loss += loss * batch_size
-
-    def _end_epoch(self) -> Row:
-        self._check_weights()
-        position, weights = self.position, self.weights()
-        scores = self.validate(weights) if self.validate else None
-        if scores and not math.isfinite(scores.loss):
-            raise self._diverged(f"the validation loss is {scores.loss}")
-        row = {
-            "epoch": len(position.history) + 1,
-            "train_loss": position.loss / position.examples,
-            "val_loss": scores and scores.loss,
-            "val_accuracy": scores and scores.accuracy,
-            "seconds": round(self._seconds(), 3),
-        }
-        self.position = Position([*position.history, row])
-        if self.monitor and self.best_epoch() == row["epoch"]:
-            self.best = weights
-        if self.folder:
+    def _rescue(self) -> None:
+        """Write a checkpoint within an epoch."""
+        self._tally()
+        if self.save and any(progress.batches for progress in self._active().values()):
+            self._checked_weights()
             self._checkpoint()
-            self.folder.record(self.position.history)
-        return row
-
-    def _seconds(self) -> float:
-        """The time that this epoch has taken, in this process and in earlier ones."""
-        before, self._clock = self._clock, time.monotonic()
-        self.position.seconds += self._clock - before
-        return self.position.seconds
 
     def _checkpoint(self) -> None:
-        assert self.folder is not None
-        self._seconds()
-        self.folder.checkpoint({"train": self.state, "best": self.best}, dataclasses.asdict(self.position))
+        self._time()
+        if self.save:
+            self.save(self)
         self._saved = time.monotonic()
 
-    def _check_weights(self) -> None:
-        # The last update comes after the last loss, and must not spoil a checkpoint.
-        if not all(
-            np.isfinite(leaf).all() for leaf in jax.tree.leaves((self.state.params, self.state.state))
-        ):
-            raise self._diverged("the weights are not finite")
+    def _tally(self) -> None:
+        if self._in_flight is None:
+            return
+        (losses, chunk), self._in_flight = self._in_flight, None
+        found = self.layout.fetch({"losses": losses})
+        for index, progress in self._active().items():
+            own = found[index]["losses"][: chunk.steps].astype(np.float64)
+            if not np.isfinite(own).all():
+                first = int(np.isfinite(own).argmin())
+                self._fail(index, f"the loss is {own[first]}", steps_ago=chunk.steps - 1 - first)
+                continue
+            progress.batches += chunk.steps
+            progress.examples += chunk.steps * chunk.batch_size
+            # One by one, so that the sum is the same for any chunks.
+            progress.loss = float(np.append(progress.loss, own * chunk.batch_size).cumsum()[-1])
 
-    def _diverged(self, what: str, steps_ago: int = 0) -> Diverged:
-        kept = f" Any checkpoint in {self.folder.path} is from before that." if self.folder else ""
-        return Diverged(
-            f"{what} at step {int(self.state.step) - steps_ago}, in epoch {len(self.position.history) + 1}."
-            f"{kept} Lower the learning rate, clip the gradients, or look for NaN in the data."
+    def _end_epoch(self) -> None:
+        weights, scores = self._checked_weights(), self._validate()
+        self._time()
+        losses = [np.float32(0)] * self.size
+        for index, progress in self._active().items():
+            score, train_loss = scores[index], progress.loss / progress.examples
+            if score and not math.isfinite(score.loss):
+                self._fail(index, f"the validation loss is {score.loss}")
+                continue
+            row: Row = {"epoch": len(progress.history) + 1, "train_loss": train_loss}
+            found = {"loss": None, "accuracy": None} | (
+                {"loss": score.loss, **score.metrics} if score else {}
+            )
+            row |= {f"val_{name}": value for name, value in found.items()}
+            self._record(progress, row | {"seconds": round(progress.seconds, 3)})
+            if progress.best_epoch == row["epoch"]:
+                self.best[index] = weights[index]
+            losses[index] = np.float32(score.loss if score else train_loss)
+        if updates.watches_epochs(self.state.optimizer):
+            self.state = self.program.end_epoch(self.values, self.state, self.layout.stack(losses))
+
+    def _validate(self) -> Sequence[Evaluation | None]:
+        data: Any = [learner.validation for learner in self._filled(self.learners)]
+        if data[0] is None or not self._active():
+            return [None] * self.size
+        with self._reading():
+            members = self.values, self.program.weights(self.state)
+            return self.program.score(members, data, self.validation_batch_size)
+
+    def _record(self, progress: Progress, row: Row) -> None:
+        history = progress.history
+        rivals = [*history[progress.best_epoch - 1 :][:1], row]
+        progress.best_epoch = (self.monitor.best(rivals) if self.monitor else row)["epoch"]
+        history.append(row)
+        progress.batches, progress.examples, progress.loss, progress.seconds = 0, 0, 0.0, 0.0
+        progress.stopped = len(history) - progress.best_epoch >= (self.options.patience or math.inf)
+
+    def _time(self) -> None:
+        """Deal out the time since the last call among the learners."""
+        before, self._clock = self._clock, time.monotonic()
+        for progress in (active := self._active()).values():
+            progress.seconds += (self._clock - before) / len(active) * bool(progress.batches)
+
+    def _checked_weights(self) -> list[Arrays]:
+        # The last update comes after the last loss, and must not spoil a checkpoint.
+        weights = self.weights()
+        for index in self._active():
+            if not all(np.isfinite(array).all() for array in weights[index].values()):
+                self._fail(index, "the weights are not finite")
+        return weights
+
+    def _fail(self, index: int, what: str, steps_ago: int = 0) -> None:
+        progress, step = (
+            self.learners[index].progress,
+            self.layout.fetch({"step": self.state.step})[index]["step"],
         )
+        progress.failure = f"{what} at step {step - steps_ago}, in epoch {len(progress.history) + 1}"
 
 
 def steps_per_call(seconds_per_step: float) -> int:
     """Half a second of steps, to stay responsive; but up to three seconds to share a call among eight."""
     rate = 1 / max(seconds_per_step, 1e-6)
     return min(max(math.ceil(0.5 * rate), min(math.ceil(3 * rate), 8)), CHUNK_STEPS)
-
-
-def _stop(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + int(number))

@@ -1,47 +1,63 @@
-"""Losses. A loss maps a batch of outputs and targets to an array, whose mean is minimised."""
+"""A user's own loss, with its targets made to fit."""
 
-from collections.abc import Callable
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxcnn.errors import ShapeError
+from jaxcnn.data import VOID, Task
+from jaxcnn.data.losses import Loss
 from jaxcnn.ops.operands import is_float
+from jaxcnn.training import jaxprs
 
-Loss = Callable[[Array, Array], Array]
+
+def for_task(task: Task, own: Loss) -> Loss:
+    """A user's loss, in the user's units and without void pixels."""
+
+    def loss(outputs: Any, targets: Any) -> Array:
+        values = aligned(own)(task.decode(outputs) if task.mean else outputs, targets)
+        if task.kind != "segmentation" or is_float(targets) or jnp.shape(values) != targets.shape:
+            return values
+        counted = targets != VOID
+        return jnp.where(counted, values, 0) / jnp.maximum(counted.mean(), 1 / counted.size)
+
+    return loss
 
 
-def cross_entropy(logits: Array, targets: Array, smoothing: ArrayLike = 0.0) -> Array:
-    """Softmax cross-entropy of each example or pixel, against integer labels or probabilities.
+def aligned(loss: Loss) -> Loss:
+    """The loss, safe from broadcasting targets of shape `(N,)` against outputs of `(N, 1)`, or the reverse.
 
-    `smoothing` moves that share of each target evenly over all classes (Szegedy et al., 2016).
+    Some losses see to that themselves, and others pair up examples on purpose. So both forms are traced, and
+    the targets are reshaped only if that spares the loss an error, or arrays larger than its outputs.
 
-    >>> round(float(cross_entropy(jnp.zeros((1, 4)), jnp.array([2]))[0]), 4)  # log 4
-    1.3863
+    >>> aligned(jnp.subtract)(jnp.ones((3, 1)), jnp.ones(3)).shape
+    (3, 1)
+    >>> aligned(lambda outputs, targets: outputs[:, 0] - targets)(jnp.ones((3, 1)), jnp.ones(3)).shape
+    (3,)
     """
-    if not is_float(targets):
-        _check_shapes(logits, targets, logits.shape[:-1])
-        # A label outside the classes would have no one in its row, and so a loss of zero.
-        known = (targets >= 0) & (targets.astype(int) < logits.shape[-1])
-        targets = jnp.where(known[..., None], jax.nn.one_hot(targets.astype(int), logits.shape[-1]), jnp.nan)
-    _check_shapes(logits, targets, logits.shape)
-    return optax.softmax_cross_entropy(logits, optax.smooth_labels(targets, smoothing))
+
+    def safe(outputs: Any, targets: Any) -> Array:
+        (leaves, structure), said = jax.tree.flatten(targets), jax.tree.leaves(outputs)
+        for index, leaf in enumerate(leaves):
+            for output in said[index : index + 1] if len(said) == len(leaves) else said:
+                if output.shape == (*leaf.shape, 1) or leaf.shape == (*output.shape, 1):
+                    other = [*leaves[:index], leaf.reshape(output.shape), *leaves[index + 1 :]]
+                    leaves = min(leaves, other, key=lambda y: _excess(loss, outputs, structure.unflatten(y)))
+                    break
+        return loss(outputs, structure.unflatten(leaves))
+
+    return safe
 
 
-def squared_error(outputs: Array, targets: Array) -> Array:
-    """The squared error of each value. Targets may leave out a last axis of size one."""
-    if outputs.shape == (*targets.shape, 1):
-        targets = targets[..., None]
-    _check_shapes(outputs, targets, outputs.shape)
-    return optax.squared_error(outputs, targets.astype(outputs.dtype))
-
-
-def _check_shapes(outputs: Array, targets: Array, needed: tuple[int, ...]) -> None:
-    if targets.shape != needed:  # broadcasting would give a loss, and a wrong one
-        raise ShapeError(
-            f"the model's output has shape {outputs.shape}, so the loss needs {targets.dtype} targets of "
-            f"shape {needed}, but got {targets.shape}. Class labels are integers; floats mean regression."
-        )
+def _excess(loss: Loss, outputs: Any, targets: Any) -> float:
+    """The size of all that a loss computes that is larger than any output. Infinite if it fails."""
+    try:
+        with jax.numpy_rank_promotion("allow"):
+            program = jaxprs.traced(loss, outputs, targets)
+    except Exception:  # raised again if the other form fails too
+        return math.inf
+    limit = max(output.size for output in jax.tree.leaves(outputs))
+    results = (var.aval for each in jaxprs.nested(program) for step in each.eqns for var in step.outvars)
+    return sum(size for result in results if (size := getattr(result, "size", 0)) > limit)

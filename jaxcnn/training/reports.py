@@ -2,17 +2,17 @@
 
 import functools
 import io
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.text import printable
+from jaxcnn.training.metrics import METRICS, Row, built_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Row = dict[str, Any]  # one epoch's metrics
-TITLES = {"loss": "Loss", "val_loss": "Validation loss", "val_accuracy": "Validation accuracy"}
 
 
 def progress_bar(verbose: bool) -> Any:
@@ -50,14 +50,9 @@ def progress_bar(verbose: bool) -> Any:
     )
 
 
-def show_epoch(
-    bar: Any, title: str, steps: int | None, epoch: Callable[[Callable[[int], None]], Row]
-) -> None:
-    """Run an epoch under the bar, and leave a line with its metrics."""
-    task = bar.add_task(title, total=steps)
-    row = epoch(lambda done: bar.update(task, completed=done))
-    bar.remove_task(task)
-    bar.console.print(f"{title}  {describe(row)}")
+def say(bar: Any, text: str) -> None:
+    """Leave lines above the bar."""
+    bar.console.print("\n".join(map(printable, text.split("\n"))))
 
 
 def describe(metrics: Row) -> str:
@@ -66,28 +61,62 @@ def describe(metrics: Row) -> str:
     >>> describe({"epoch": 1, "train_loss": 0.51234, "val_accuracy": 0.9, "seconds": 3.21})
     'train_loss 0.5123  val_accuracy 90.00%  seconds 3.2'
     """
-    formats = {"accuracy": ".2%", "top5": ".2%", "seconds": ".1f", "loss": "#.4g"}
     return "  ".join(
-        f"{name} {value:{formats[kind]}}"
+        f"{name} {value:{number_format(name)}}"
         for name, value in metrics.items()
-        if value is not None and (kind := name.rpartition("_")[2]) in formats
+        if value is not None and name not in ("epoch", "examples")
     )
 
 
+def number_format(name: str) -> str:
+    """How a metric's value is printed."""
+    return ".1f" if name == "seconds" else ".2%" if is_share(name) else "#.4g"
+
+
+def is_share(name: str) -> bool:
+    """Whether a metric runs from 0 to 1, and is shown as a percentage."""
+    return bool((metric := built_in(name)) and metric.is_share)
+
+
+def title(name: str) -> str:
+    """A heading for a column of a history.
+
+    >>> title("val_iou"), title("val_age_mae"), title("loss")
+    ('Validation IoU', 'Validation age_mae', 'Loss')
+    """
+    if not name.startswith("val_"):
+        return name.capitalize()
+    metric = METRICS.get(name := name.removeprefix("val_"))
+    return literal(f"Validation {metric.title if metric else name}")
+
+
+def literal(text: str) -> str:
+    """A user's text for matplotlib, which would read dollar signs as mathematics."""
+    return printable(text).replace("$", r"\$")
+
+
+def scored(history: Sequence[Row]) -> list[str]:
+    """The validation metrics that have a value in some row, the loss last."""
+    names = (name for row in history for name, value in row.items() if value is not None)
+    return sorted(dict.fromkeys(name for name in names if name.startswith("val_")), key="val_loss".__eq__)
+
+
 def curves(history: Sequence[Row]) -> "Figure":
-    """A plot of the losses and, for a classifier, the validation accuracy."""
-    metrics = ["loss"] if history[-1]["val_accuracy"] is None else ["loss", "val_accuracy"]
-    figure = new_figure(4.8 * len(metrics), 3.6)
-    panels = figure.subplots(1, len(metrics), squeeze=False)[0]
+    """A plot of the losses, and one of each validation metric."""
+    names = scored(history)
+    metrics = ["loss", *(name for name in names if name != "val_loss")]
+    rows = math.ceil(len(metrics) / 3)
+    columns = math.ceil(len(metrics) / rows)
+    figure = new_figure(4.8 * columns, 3.6 * rows)
+    panels = {metric: figure.add_subplot(rows, columns, place) for place, metric in enumerate(metrics, 1)}
     epochs = [row["epoch"] for row in history]
-    lines = [("train_loss", "training", "C0"), ("val_loss", "validation", "C1"), ("val_accuracy", None, "C1")]
-    for name, label, colour in lines:
-        if history[-1][name] is not None:
-            values = [row[name] for row in history]
-            panels[int(name == "val_accuracy")].plot(epochs, values, ".-", color=colour, label=label)
-    for panel, metric in zip(panels, metrics, strict=True):
+    for name in "train_loss", *names:
+        colour, label = ("C0", "training") if name == "train_loss" else ("C1", "validation")
+        values = [row.get(name) for row in history]
+        panels.get(name, panels["loss"]).plot(epochs, values, ".-", color=colour, label=label)
+    for metric, panel in panels.items():
         style_by_epoch(panel, metric)
-    panels[0].legend(frameon=False)
+    panels["loss"].legend(frameon=False)
     return figure
 
 
@@ -101,14 +130,14 @@ def new_figure(width: float, height: float, dpi: int = 130) -> "Figure":
 
 
 def style_by_epoch(panel: Any, metric: str) -> None:
-    """Give a panel the title and axes of one of `TITLES` against the epoch."""
+    """Give a panel the title and axes of a metric against the epoch."""
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-    panel.set(title=TITLES[metric], xlabel="epoch")
+    panel.set(title=title(metric), xlabel="epoch")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(alpha=0.3)
-    if metric == "val_accuracy":
+    if is_share(metric):
         panel.yaxis.set_major_formatter(PercentFormatter(1))
 
 

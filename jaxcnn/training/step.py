@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcnn import nn
+from jaxcnn.data.losses import Loss, cross_entropy
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.ops.operands import is_float, precise
-from jaxcnn.training import paths, updates
-from jaxcnn.training.losses import Loss, cross_entropy
+from jaxcnn.training import losses, paths, updates
 
 Tree = Any  # a pytree of arrays
 Batch = tuple[Tree, Tree]  # inputs and targets
@@ -90,7 +90,7 @@ class Trainer:
         def objective(trainable: Tree, model_state: Tree = state.state) -> tuple[Array, Tree]:
             params = paths.overlaid(state.params, trainable)
             outputs, model_state = model.apply(params, model_state, x, train=True, key=model_key)
-            return jnp.mean(self.loss(jax.tree.map(precise, outputs), y)), model_state
+            return jnp.mean(losses.aligned(self.loss)(jax.tree.map(precise, outputs), y)), model_state
 
         trainable = paths.trainable(state.params, self.freeze)
         (loss, model_state), gradients = jax.value_and_grad(objective, has_aux=True)(trainable)

@@ -1,78 +1,74 @@
-"""From the arguments of `fit` to a `Trainer`. A sweep's members are made the same way."""
+"""From a model, an optimiser and options to a `Trainer`, for a run and for each member of a sweep."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxcnn import nn
-from jaxcnn.checks import check_range, is_off
+from jaxcnn.checks import is_off
 from jaxcnn.data import Augmentation
-from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.data.losses import Loss, cross_entropy
+from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
 from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.ops.operands import is_float
-from jaxcnn.training import paths
-from jaxcnn.training.evaluation import default_loss
-from jaxcnn.training.losses import Loss, cross_entropy
+from jaxcnn.training import losses
+from jaxcnn.training.feeds import Feed
+from jaxcnn.training.options import Options
+from jaxcnn.training.problems import Problem
 from jaxcnn.training.step import Batch, Trainer, Weights
-from jaxcnn.training.task import Task
 
-Augment = Callable[[Array, Array, Array], Batch]
+_TRAINERS_OWN = Trainer.__dataclass_fields__.keys() - {"loss"}  # the options that it takes as they are
 
 
-def make_trainer(
-    model: nn.Layer | Trained,
-    optimizer: Any,
-    task: Task,
-    steps: int | None,
-    *,
-    loss: Loss | None = None,
-    label_smoothing: float = 0.0,
-    augment: Augmentation | Augment | None = None,
-    freeze: paths.Patterns = (),
-    freeze_statistics: bool = False,
-    average: float | None = None,
-    dtype: DTypeLike = "float32",
-) -> tuple[Trainer, Weights | None]:
-    """The trainer for a run of this many steps, and the weights to start from, if the model has any."""
+class Plan(NamedTuple):
+    """How one model is to be trained, and the weights that it starts from, if it has any."""
+
+    trainer: Trainer
+    start: Weights | None
+    options: Options
+
+
+def make_plan(
+    model: nn.Layer | Trained, optimizer: Any, problem: Problem, feed: Feed, options: Options
+) -> Plan:
+    """The plan for these arguments of `fit`, whose numbers may be traced."""
     layer, start = (model.model, (model.params, model.state)) if isinstance(model, Trained) else (model, None)
-    check_range("average", 0 if average is None else average, 0, 1)
+    steps = feed.steps(options.batch_size)
     trainer = Trainer(
         layer,
-        _optimizer(optimizer, steps),
-        _training_loss(layer, task, loss, label_smoothing),
-        prepare=_preparation(task, augment),
-        freeze=paths.as_tuple(freeze),
-        freeze_statistics=freeze_statistics,
-        average=None if is_off(average) else average,
-        dtype=_float_type(dtype),
+        _optimizer(optimizer, steps and steps * options.epochs),
+        _training_loss(layer, problem, options),
+        prepare=_preparation(problem, options.augment),
+        **{name: value for name, value in vars(options).items() if name in _TRAINERS_OWN},
     )
-    return trainer, start
+    return Plan(trainer, start, options)
 
 
-def metric_to_monitor(task: Task, monitor: str | None) -> str:
-    """The validation metric that decides which weights are best."""
-    if task.validation is None:
-        raise JaxcnnError("the best weights are chosen by validation data, and there is none. Pass some.")
-    known = ["val_accuracy", "val_loss"] if task.classes else ["val_loss"]
-    if monitor not in (None, *known):
-        raise unknown("metric to monitor", monitor, known)
-    return monitor or known[0]
+def has_default_loss(problem: Problem) -> bool:
+    """Whether the model's outputs are what the task's own loss takes."""
+    targets = problem.example[1]
+    parts = problem.task.parts(targets)
+    return all(task.names or (hasattr(y, "dtype") and is_float(y)) for _, task, y in parts)
 
 
-def _preparation(task: Task, augment: Augmentation | Augment | None) -> Augment:
-    """A `Trainer`'s `prepare` for a task: augment a batch, then normalise it."""
+def with_own_loss(problem: Problem, model: nn.Layer | Trained) -> Problem:
+    """A user's loss need not compare like with like, so only a model's own standardisation stays."""
+    is_kept = isinstance(model, Trained) and model.task == problem.task
+    return problem if is_kept else problem.with_task(problem.task.unscaled())
+
+
+def _preparation(problem: Problem, augment: Any) -> Callable[[Array, Any, Any], Batch]:
+    """A `Trainer`'s `prepare`: augment a batch, then normalise it."""
     if isinstance(augment, Augmentation):
-        augment = functools.partial(augment, num_classes=len(task.classes) if task.classes else None)
+        augment = functools.partial(augment, num_classes=len(problem.task.classes or ()) or None)
 
-    def prepare(key: Array, x: Array, y: Array) -> Batch:
+    def prepare(key: Array, x: Any, y: Any) -> Batch:
         x, y = (x, y) if augment is None else augment(key, x, y)
-        return task.preprocessing.normalise(x), y
+        return problem.preprocessing.normalise(x), y
 
     return prepare
 
@@ -89,25 +85,23 @@ def _optimizer(optimizer: Any, steps: int | None) -> optax.GradientTransformatio
     return optimizer(steps)
 
 
-def _training_loss(model: nn.Layer, task: Task, loss: Loss | None, smoothing: float) -> Loss:
-    check_range("label_smoothing", smoothing, 0, 1)
-    if loss is None and task.classes is None and not is_float(task.example[1]):
+def _training_loss(model: nn.Layer, problem: Problem, options: Options) -> Loss:
+    task, own = problem.task, options.loss
+    if own is None and not has_default_loss(problem):
         raise JaxcnnError(
             "integer labels need a model that gives a logit for each class, along its last axis, for each "
-            "label. Change the model's end; or pass float targets for regression, or your own loss."
+            "label, and a dict or tuple of targets needs outputs of the same form. Change the model's end; "
+            "or pass float targets for regression, or your own loss."
         )
-    loss = loss or default_loss(task.classes)
-    if loss is cross_entropy and gives_probabilities(model):
+    if (own is cross_entropy or (own is None and task.classes)) and gives_probabilities(model):
         raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Softmax.")
-    if is_off(smoothing):
-        return loss
-    if loss is not cross_entropy:
-        raise JaxcnnError("label_smoothing applies to the default loss for classes only. Leave it out.")
-    return functools.partial(cross_entropy, smoothing=smoothing)
-
-
-def _float_type(dtype: DTypeLike) -> str:
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name not in ("float32", "bfloat16"):  # float16 would need loss scaling
-        raise unknown("dtype", name, ["float32", "bfloat16"])
-    return name
+    if own is None or (own is cross_entropy and task.kind in ("classification", "segmentation")):
+        weights = problem.class_weights(options.class_weights)
+        return functools.partial(
+            task.loss, label_smoothing=options.label_smoothing, class_weights=weights, dice=options.dice
+        )
+    if options.class_weights is not None or not (is_off(options.label_smoothing) and is_off(options.dice)):
+        raise JaxcnnError(
+            "label_smoothing, class_weights and dice apply to the default loss only. Put them in your own."
+        )
+    return losses.for_task(task, own)

@@ -1,6 +1,9 @@
 import csv
+import dataclasses
+import functools
 import json
 import shutil
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +17,8 @@ from hypothesis import strategies as st
 import jaxcnn
 from jaxcnn import JaxcnnError, nn
 from jaxcnn.data import Augmentation, from_arrays
-from jaxcnn.training import LogUniform, Uniform, make_optimizer
-from jaxcnn.training.sweeps import groups, members, programs, space
-from jaxcnn.training.task import make_task
+from jaxcnn.sweeps import contest, sharing, shelf, space
+from jaxcnn.training import LogUniform, Uniform, feeds, loop, make_optimizer
 
 FIXTURE = Path(__file__).with_name("sweep_v1")
 
@@ -83,29 +85,22 @@ def test_each_member_equals_fit():
     assert result.test.scores == jaxcnn.evaluate(result.best, DATA, batch_size=16).scores
 
 
+def groups_of(build, **options):
+    with mock.patch.object(contest.Contest, "run", autospec=True, side_effect=StopIteration) as run:  # noqa: SIM117
+        with pytest.raises(StopIteration):
+            sweep(build, **options)
+    return list(run.call_args.args[0].programs)
+
+
 def test_only_what_changes_a_shape_or_a_branch_makes_a_group():
-    grid = {"pool": ["max", "avg"], "width": [2, 4], "batch_size": [16]}
-    points, _ = space.expand(grid, RANGES, 4, 1)
-    recipe = groups.Recipe(rich, {}, 1)
-    all_members = [members.Member(number, point, 0) for number, point in enumerate(points)]
-    found = list(groups.grouped(recipe, lambda model: make_task(model, DATA), all_members))
+    found = groups_of(rich, grid={"pool": ["max", "avg"], "width": [2, 4]}, random=RANGES, samples=4)
     assert [len(group.members) for group in found] == [4] * 4
     assert all(set(group.traced) == set(RANGES) for group in found)
 
     def branching(hp):
         return linear({"lr": hp["lr"] if hp["lr"] > 0.5 else 0.5})
 
-    all_members = [members.Member(0, {"lr": lr}, 0) for lr in (0.1, 1.0)]
-    assert (
-        len(
-            list(
-                groups.grouped(
-                    groups.Recipe(branching, {"batch_size": 8}, 1), lambda m: make_task(m, DATA), all_members
-                )
-            )
-        )
-        == 2
-    )
+    assert len(groups_of(branching, grid={"lr": [0.1, 1.0]})) == 2
 
 
 @pytest.fixture(scope="module")
@@ -180,20 +175,21 @@ def test_regression_ranks_by_loss():
 @pytest.mark.parametrize("writes", [1, 7, 12])
 def test_a_killed_sweep_resumes_and_repeats_no_finished_epoch(tmp_path, writes):
     options = {"grid": {"lr": [1e-4, 0.03, 1e-5, 0.003]}, "seeds": 2, "epochs": 3, "halving": 2, "memory": 1}
-    put, written = members.Shelf.put, []
+    put, written = shelf.Shelf.put, []
 
-    def put_until_killed(shelf, member, arrays):
-        if arrays and len(written) == writes and not resumed:
+    def put_until_killed(self, cohort, members, arrays):
+        if len(written) == writes and not resumed:
             raise KeyboardInterrupt
-        written.extend([(member.number, len(member.history))] * bool(arrays))
-        put(shelf, member, arrays)
+        written.extend((member.number, len(member.history)) for member in members)
+        put(self, cohort, members, arrays)
 
-    with mock.patch.object(members.Shelf, "put", put_until_killed):
+    with mock.patch.object(shelf.Shelf, "put", put_until_killed):
         resumed = False
         with pytest.raises(KeyboardInterrupt):
             sweep(out=tmp_path, **options)
         resumed = True
         result = sweep(out=tmp_path, resume=True, **options)
+    assert len(list(tmp_path.glob("members/*/*/arrays"))) == 2  # the winner's
     assert len(written) == len(set(written)) == 8 + 4 + 2
     assert [row["epochs_trained"] for row in result.rows] == [3, 2, 1, 1]
     run = jaxcnn.fit(
@@ -208,11 +204,112 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_epoch(tmp_path, writes):
     assert_same_weights(jaxcnn.load(tmp_path / "model"), run.trained)
 
 
+def test_a_signal_stops_a_sweep_over_functions_within_an_epoch_and_it_resumes(tmp_path, monkeypatch):
+    def build(hp):
+        return nn.Sequential(nn.Flatten(), nn.Lambda(hp["function"]), nn.Dense(3)), optax.sgd(0.03)
+
+    grids = [{"function": [lambda x: x * 2]} for _ in range(2)]  # at two addresses, as in two processes
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "steps_per_call", lambda seconds: signal.raise_signal(signal.SIGTERM) or 1)
+        with pytest.raises(SystemExit):
+            sweep(build, grid=grids[0], seeds=2, out=tmp_path)
+    progress = json.loads((tmp_path / "members/1/1/progress/metadata").read_text())["members"]
+    assert [each["batches"] for each in progress.values()] == [1, 1]
+    resumed, whole = (
+        sweep(build, grid=grids[1], seeds=2, out=tmp_path, resume=True),
+        sweep(build, grid=grids[0], seeds=2),
+    )
+    assert [losses(m.history) for m in resumed.members] == [losses(m.history) for m in whole.members]
+    assert len(jaxcnn.training.unseen(tmp_path, DATA.train.joined(DATA.test))) == len(DATA.test)
+
+
+def test_streamed_data_and_your_own_batches_train_like_resident_data(plain, monkeypatch):
+    monkeypatch.setattr(feeds, "DEVICE_BYTES", 0)
+    streamed = sweep(grid={"lr": [0.03, 0.003]}, seeds=2, epochs=3)
+    for a, b in zip(streamed.members, plain.members, strict=False):
+        np.testing.assert_allclose(losses(a.history), losses(b.history), rtol=1e-4)
+    options = {"data": [examples(16, 0), examples(16, 1)], "validation": examples(9, 2), "verbose": False}
+    run = jaxcnn.fit(linear({"lr": 0})[0], optimizer=optax.sgd(0.03), devices=1, **options)
+    assert_same_weights(sweep(grid={"lr": [0.03, 3e38]}, **options).best, run.trained)
+
+
+def test_patience_stops_each_member_at_its_own_time_and_ranks_by_its_best():
+    x, y = examples(37, 1)
+    wrong = from_arrays(*examples(96, 0), validation=(x, (y + 1) % 3))  # so that learning makes it worse
+    options = {"epochs": 4, "patience": 1, "monitor": "val_loss"}
+    result = sweep(data=wrong, grid={"lr": [0.1, -0.003]}, **options)
+    assert [(row["lr"], row["epochs_trained"]) for row in result.rows] == [(-0.003, 4), (0.1, 2)]
+    assert result.rows[1]["val_loss"] == result.members[1].history[0]["val_loss"]
+    assert jaxcnn.evaluate(result.models[1], wrong).loss == pytest.approx(
+        result.rows[1]["val_loss"], rel=1e-5
+    )
+
+
+def test_each_fold_equals_fit_without_it():
+    x, y = examples(50, 0)
+    result = sweep(data=(x, y), grid={"lr": [0.03]}, folds=3, batch_size=8, monitor="val_f1", devices=2)
+    dataset = from_arrays(x, y, validation=0)
+    places = sharing.deal(dataset.train, 3)
+    counts = np.array([np.bincount(y[places == fold]) for fold in range(3)])
+    assert (np.ptp(counts, axis=0).max(), np.ptp(counts.sum(1))) == (1, 1)
+    assert result.rows[0]["val_f1"] == pytest.approx(
+        np.mean([m.history[0]["val_f1"] for m in result.members])
+    )
+    for member, model in zip(result.members, result.models, strict=True):
+        train, held = dataset.train.subset(places != member.fold), dataset.train.subset(places == member.fold)
+        assert jaxcnn.evaluate(model, held).loss == pytest.approx(member.history[0]["val_loss"], rel=1e-5)
+    own = dataclasses.replace(dataset, train=train, validation=held)
+    run = jaxcnn.fit(model.model, own, optax.sgd(0.03), batch_size=8, verbose=False, devices=1)
+    assert_same_weights(model, run.trained)
+
+
+def test_checkpoints_that_print_alike_are_two_members(plain):
+    result = sweep(lambda hp: (hp["start"], optax.sgd(0.0)), grid={"start": [plain.models[-1], plain.best]})
+    assert [row["start"] for row in result.rows] == [plain.best, plain.models[-1]]
+    assert_same_weights(result.best, plain.best)
+    assert ["#2" in line for line in repr(result).splitlines()[2:4]] == [True, False]
+
+
+def test_a_traced_setting_may_change_the_starting_weights(plain):
+    def scaled(factor):
+        return dataclasses.replace(plain.best, params=jax.tree.map(lambda x: factor * x, plain.best.params))
+
+    result = sweep(lambda hp: (scaled(hp["factor"]), optax.sgd(0.0)), grid={"factor": [-1.0, 0.5]})
+    for member, model in zip(result.members, result.models, strict=True):
+        assert_same_weights(model, scaled(member.settings["factor"]))
+
+
+def test_members_with_different_losses_are_ranked_by_one():
+    def scaled(factor, logits, labels):
+        return factor * jaxcnn.training.cross_entropy(logits, labels)
+
+    def build(hp):
+        return *linear({"lr": 0.03}), {"loss": functools.partial(scaled, hp["factor"])}
+
+    result = sweep(build, grid={"factor": [1e-3, 1.0]}, monitor="val_loss")
+    assert [row["factor"] for row in result.rows] == [1.0, 1e-3]
+    assert result.rows[0]["val_loss"] == pytest.approx(jaxcnn.evaluate(result.best, DATA.validation).loss)
+    same = sweep(lambda hp: (*linear(hp), {"loss": functools.partial(scaled, 2.0)}), grid={"lr": [0.03, 0.0]})
+    assert same.rows[0]["val_loss"] == pytest.approx(2 * jaxcnn.evaluate(same.best, DATA.validation).loss)
+
+
+def test_an_ensemble_is_scored_by_its_mean_probabilities(plain):
+    said, true = plain.ensemble(3).predict(DATA.test.inputs), DATA.test.targets
+    result = jaxcnn.evaluate(plain.ensemble(3), DATA)
+    expected = -np.log(said[np.arange(21), true]).mean(), (said.argmax(1) == true).mean()
+    assert (result.loss, result.accuracy) == pytest.approx(expected)
+
+
+def test_an_accelerator_need_not_tell_its_memory(monkeypatch):
+    monkeypatch.setattr(contest, "_member_bytes", lambda program: contest.UNKNOWN_MEMORY // 8)
+    program = mock.Mock()
+    program.layout.mesh = mock.Mock(size=1, local_devices=[mock.Mock(memory_stats=lambda: None)])
+    assert contest.cohort_size(program, 12, None) == 4
+
+
 def test_format_1_opens_and_another_sweep_is_refused(tmp_path):
     out, options = shutil.copytree(FIXTURE, tmp_path / "sweep"), {"grid": {"lr": [0.003, 0.03]}, "epochs": 2}
-    with mock.patch.object(
-        programs.Program, "epochs", side_effect=AssertionError("nothing is left to train")
-    ):
+    with mock.patch.object(loop.Loop, "epoch", side_effect=AssertionError("nothing is left to train")):
         result = sweep(out=out, resume=True, **options)
     assert result.rows[0]["lr"] == 0.03
     assert result.test.loss == pytest.approx(
@@ -240,13 +337,16 @@ def test_format_1_opens_and_another_sweep_is_refused(tmp_path):
         ({"grid": {"lr": [0.1], "label_smoothing": [0.1, 2.0]}}, "label_smoothing=2.0"),
         ({"random": {"lr": Uniform(0, 1)}}, "number of samples"),
         ({"grid": {"lr": [0.1]}, "halving": 1}, "halving=1"),
-        ({"grid": {"lr": [0.1]}, "patience": 1}, "unknown option for a sweep's members 'patience'"),
-        ({"grid": {"lr": [0.1]}, "data": [examples(8, 0)] * 3}, "not batches"),
+        ({"grid": {"lr": [0.1]}, "seed": 1}, "unknown option for a sweep 'seed'"),
+        ({"grid": {"lr": [0.1]}, "data": [examples(8, 0)] * 3, "folds": 2}, "not batches"),
+        ({"grid": {"lr": [0.1]}, "data": [examples(8, 0)] * 3}, "there is none"),
+        ({"grid": {"lr": [0.1]}, "folds": 1}, "folds=1"),
+        ({"grid": {"lr": [0.1]}, "out": "s3://bucket/sweep"}, "is a URL"),
     ],
 )
 def test_mistakes_are_refused_before_training(options, message):
     with (
-        mock.patch.object(programs.Program, "epochs", side_effect=AssertionError),
+        mock.patch.object(loop.Loop, "epoch", side_effect=AssertionError),
         pytest.raises(JaxcnnError, match=message),
     ):
         sweep(**options)

@@ -1,5 +1,6 @@
 """Evaluation, against NumPy and SciPy on a model whose logits are its inputs."""
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -55,6 +56,26 @@ def test_a_loss_that_takes_its_own_mean_ignores_padding():
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     assert jaxcnn.evaluate(IDENTITY, (LOGITS, LABELS), batch_size=16, loss=loss).loss == pytest.approx(LOSS)
+
+
+def test_a_loss_over_the_batch_sees_whole_batches_and_no_padding():
+    weights = np.float32([9, 1, 1, 5, 1, 1, 1])
+
+    def loss(logits, labels):
+        each, weight = (
+            optax.softmax_cross_entropy_with_integer_labels(logits, labels),
+            jnp.asarray(weights)[labels],
+        )
+        return (each * weight).sum() / weight.sum()
+
+    each, parts = (
+        -special.log_softmax(LOGITS, axis=1)[np.arange(23), LABELS],
+        np.split(np.arange(23), [9, 18]),
+    )
+    expected = sum(np.average(each[part], weights=weights[LABELS[part]]) * len(part) for part in parts) / 23
+    assert jaxcnn.evaluate(IDENTITY, (LOGITS, LABELS), batch_size=9, loss=loss).loss == pytest.approx(
+        expected
+    )
 
 
 def test_regression_has_a_loss_alone():

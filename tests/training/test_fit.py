@@ -11,7 +11,7 @@ from PIL import Image
 
 import jaxcnn
 from jaxcnn import JaxcnnError, data, nn
-from jaxcnn.training import Diverged, Trainer, feeds, loop, make_optimizer
+from jaxcnn.training import Diverged, Trainer, feeds, loop, make_optimizer, problems
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(60, 4)).astype("float32")
@@ -35,7 +35,7 @@ def test_fit_learns_reports_and_writes_nothing(tmp_path, monkeypatch, capsys):
     assert (run.trained.predict(X).argmax(1) == Y).mean() > 0.9
     assert (run.trained.classes, run.test.examples) == (("a", "b", "c"), 7)
     lines = capsys.readouterr().out.splitlines()  # no bar in a log file
-    assert [line.split()[0] for line in lines] == ["epoch"] * 20 + ["test,"]
+    assert [line.split()[0] for line in lines] == ["54", "classification,", *["epoch"] * 20, "test,"]
     assert not list(tmp_path.iterdir())
 
 
@@ -86,6 +86,23 @@ def test_streamed_image_files_train_like_the_same_images_in_memory(tmp_path):
     assert_same(*((run.trained.params, run.history[1]["val_loss"]) for run in runs), 1e-5)
 
 
+@pytest.mark.parametrize("iterable", [False, True])
+def test_a_grain_pipeline_is_shuffled_and_augmented_anew_in_each_epoch(iterable):
+    import grain
+
+    def augment(index, random):
+        return np.float32([index, random.random()]), index % 3
+
+    examples = grain.MapDataset.range(10).shuffle(seed=0).random_map(augment, seed=1)
+    pipeline = (examples.to_iter_dataset() if iterable else examples).batch(4)
+    source = problems.make_problem(LINEAR, pipeline).train
+    first, second, again = (np.concatenate([x for x, _ in source.of_epoch(epoch)]) for epoch in (0, 1, 1))
+    assert sorted(first[:, 0]) == sorted(second[:, 0]) == list(range(10))
+    assert list(first[:, 0]) != list(second[:, 0])
+    assert not set(first[:, 1]) & set(second[:, 1])
+    assert_same(again, second)
+
+
 def test_a_grain_pipeline_is_data():
     import grain
 
@@ -93,6 +110,8 @@ def test_a_grain_pipeline_is_data():
     history = fit(LINEAR, pipeline, SGD, epochs=3).history
     assert history[2]["train_loss"] < history[0]["train_loss"]
     assert history[2]["val_loss"] is None
+    with pytest.raises(JaxcnnError, match="never end"):
+        fit(LINEAR, pipeline.repeat(), SGD)
 
 
 def test_regression_on_a_set_smaller_than_a_batch():
@@ -127,6 +146,24 @@ def test_early_stopping_keeps_the_best_epoch():
     assert not np.array_equal(run.trained.params["head"]["bias"], seen[2].trained.params["head"]["bias"])
 
 
+def test_a_monitor_alone_keeps_the_best_epoch_even_by_your_own_metric():
+    values = iter([0.3, 0.1, 0.2])
+    options = {
+        "metrics": {"cost": lambda said, true: next(values)},
+        "monitor": "val_cost",
+        "monitor_mode": "min",
+    }
+    run = fit(LINEAR, (X, Y), SGD, epochs=3, **options)
+    assert (run.epoch, [row["val_cost"] for row in run.history]) == (2, [0.3, 0.1, 0.2])
+
+
+def test_reduce_on_plateau_follows_the_validation_loss():
+    optimizer = optax.chain(SGD, optax.contrib.reduce_on_plateau(1e-9, patience=1))
+    run = fit(LINEAR, (X, Y), optimizer, epochs=4, validation=(X[:20], (Y[:20] + 1) % 3))
+    losses = [row["val_loss"] for row in run.history]
+    assert losses[0] + 0.01 < losses[1] == pytest.approx(losses[3])  # it learns until an epoch is worse
+
+
 @pytest.fixture(scope="module")
 def trained():
     run = fit(NOISY, (X, np.array(list("abc"))[Y]), SGD, epochs=9, callback=lambda run: run.epoch == 2)
@@ -156,7 +193,7 @@ def test_fine_tuning_never_mixes_up_classes(trained):
 
 def test_a_non_finite_loss_names_its_step():
     batches = [(X * (np.nan if step == 5 else 1), Y) for step in range(1, 9)]
-    with pytest.raises(Diverged, match="nan at step 5, in epoch 1"):
+    with pytest.raises(Diverged, match=r"nan at step 5, in epoch 1\. Start again"):
         fit(LINEAR, batches, SGD)
 
 
@@ -175,6 +212,14 @@ def test_a_non_finite_loss_names_its_step():
         ({"model": nn.Sequential(nn.Dense(3), nn.Softmax())}, "Remove the last Softmax"),
         ({"optimizer": optax.adam}, "not an optimizer"),
         ({"epochs": 0}, "epochs=0"),
+        ({"epoch": 2}, "Did you mean 'epochs'"),
+        ({"out": "gs://bucket/run"}, "is a URL"),
+        ({"metrics": ["mae"]}, "unknown metric for classification 'mae'"),
+        ({"metrics": [lambda said, true: 0]}, "Give it one"),
+        ({"monitor": "val_f2"}, "Did you mean 'val_f1'"),
+        ({"metrics": {"mine": max}, "monitor": "val_mine"}, "monitor_mode"),
+        ({"loss": optax.squared_error, "class_weights": "balanced"}, "default loss only"),
+        ({"optimizer": optax.contrib.schedule_free_sgd(), "average": 0.9}, "averages the weights itself"),
         ({"dtype": "float16"}, "bfloat16"),
         ({"devices": 99}, "devices=99"),
         ({"resume": True}, "out="),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -19,10 +20,11 @@ import jax
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 
 import jaxcnn
-from jaxcnn import JaxcnnError, data, nn
-from jaxcnn.training import Diverged, checkpoints, loop
+from jaxcnn import JaxcnnError, data, nn, training
+from jaxcnn.training import Diverged, checkpoints, identity, loop, signals
 from tests.training import job
 
 KILLS = int(os.environ.get("JAXCNN_KILLS", 20))
@@ -36,6 +38,7 @@ def contents(folder):
 def test_what_a_run_holds(whole_run):
     folder = whole_run.out
     names = {"run.json", "metrics.jsonl", "curves.png", "checkpoints", "model", "test.json", "tensorboard"}
+    names |= {"examples.safetensors"}
     assert {path.name for path in folder.glob("[!.]*")} == names
     assert list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())) == whole_run.history
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["3"]
@@ -120,16 +123,16 @@ def test_a_locked_foreign_or_newer_folder_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(JaxcnnError, match="holds other files"):
         fit()
-    (tmp_path / "run.json").write_text('{"version": 2}')
+    (tmp_path / "run.json").write_text('{"version": 3}')
     with pytest.raises(JaxcnnError, match="Upgrade"):
         fit()
 
 
-def stored_fit(out, **changes):
+def stored_fit(out, rate=0.1, **changes):
     """The run in run-v1.tar.gz, which was stopped after its first epoch. Never make that file again."""
     model = nn.Sequential(nn.BatchNorm(), head=nn.Dense(2, kernel_init="zeros"))
     settings = {"epochs": 2, "average": 0.5, "keep_best": True, "validation": (X, Y), "verbose": False}
-    return jaxcnn.fit(model, (X, Y), optax.adam(0.1), out=out, **settings, **changes)
+    return jaxcnn.fit(model, (X, Y), optax.adam(rate), out=out, **settings, **changes)
 
 
 def test_a_run_of_format_1_resumes_and_a_damaged_one_says_so(tmp_path):
@@ -137,12 +140,147 @@ def test_a_run_of_format_1_resumes_and_a_damaged_one_says_so(tmp_path):
         archive.extractall(tmp_path / "run", filter="data")
     shutil.copytree(tmp_path / "run", tmp_path / "damaged")
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text())
+    with pytest.raises(JaxcnnError, match="the optimizer has changed"):
+        stored_fit(tmp_path / "run", resume=True, rate=0.2)
     history = stored_fit(tmp_path / "run", resume=True).history
+    assert stored_fit(tmp_path / "run", resume=True).history == history  # now of format 2
     assert history[0] == first
     assert history[1]["val_loss"] == pytest.approx(stored_fit(None).history[1]["val_loss"], rel=1e-4)
     (tmp_path / "damaged/checkpoints/1/arrays/manifest.ocdbt").write_bytes(b"")
     with pytest.raises(JaxcnnError, match="damaged"):
         stored_fit(tmp_path / "damaged", resume=True)
+
+
+def small_fit(out, source=((X, Y),), optimizer=None, **options):
+    options = {"epochs": 2, "devices": 1, "verbose": False} | options
+    return jaxcnn.fit(nn.Dense(2), source, optimizer or optax.sgd(0.1), out=out, **options)
+
+
+def test_a_diverged_run_keeps_its_best_model_and_the_advice_works(tmp_path):
+    rates, seen = np.float32([1, -9, np.inf]), []
+    optimizer = optax.sgd(lambda step: jax.numpy.asarray(rates)[step])
+    with pytest.raises(Diverged, match=r"epoch 1 is kept in .*model\.pretrained=") as caught:
+        small_fit(tmp_path, optimizer=optimizer, epochs=3, validation=(X, Y), callback=seen.append)
+    assert seen[1].history[1]["val_accuracy"] < seen[0].history[0]["val_accuracy"]
+    for kept in jaxcnn.models.open_model(str(tmp_path)), caught.value.run.trained:
+        jax.tree.map(np.testing.assert_array_equal, kept.params, seen[0].trained.params)
+
+
+def test_a_loader_that_fails_leaves_a_checkpoint_and_a_model(tmp_path):
+    class Failing(list):
+        def __iter__(self):
+            yield X, Y
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(300)  # as one does whose workers the same signal has killed
+
+    with pytest.raises(SystemExit, match="143"):
+        small_fit(tmp_path / "hangs", Failing())
+    with pytest.raises(JaxcnnError, match="label '7'"):
+        small_fit(tmp_path / "fails", [(X, Y), (X, Y + 7)])
+    for name in "hangs", "fails":
+        assert checkpoints.progress(tmp_path / name / "checkpoints")["batches"] == 1
+        assert jaxcnn.load(tmp_path / name / "model").params["bias"].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_workers_can_be_ended_and_their_end_tears_nothing():
+    def like_pytorch(number, frame):
+        raise RuntimeError("a worker has died")
+
+    before, saved = signal.signal(signal.SIGCHLD, like_pytorch), []
+    try:
+        with signals.Signals(catch=True) as caught:
+            worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+            worker.start()
+            worker.terminate()
+            worker.join()
+            time.sleep(0.01)
+            with pytest.raises(RuntimeError, match="died"), caught.waiting(lambda: saved.append(True)):
+                pass
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert (worker.exitcode, saved) == (-signal.SIGTERM, [True])
+
+
+def test_a_checkpoint_is_synced_before_the_last_goes_and_a_torn_one_is_passed_over(tmp_path, monkeypatch):
+    checkpoints.save(tmp_path, {"a": np.ones(3)}, {"epoch": 1})
+    shutil.copytree(tmp_path / "1", tmp_path / "copy")
+    synced, sync = {}, os.fsync
+
+    def note(descriptor):
+        synced[os.fstat(descriptor).st_ino] = (tmp_path / "1").exists() and (tmp_path / "2").exists()
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", note)
+    checkpoints.save(tmp_path, {"a": np.zeros(3)}, {"epoch": 2})
+    assert all(synced.get(path.stat().st_ino) for path in [tmp_path, *(tmp_path / "2").rglob("*")])
+    assert not (tmp_path / "1").exists()
+    (tmp_path / "copy").rename(tmp_path / "1")
+    (tmp_path / "2/progress/metadata").write_bytes(b"")
+    assert checkpoints.progress(tmp_path) == {"epoch": 1}
+
+
+def test_a_damaged_checkpoint_gives_one_message_and_no_noise(tmp_path, capfd, caplog):
+    checkpoints.save(tmp_path, {str(i): np.random.default_rng(i).random(2000) for i in range(40)}, {})
+    assert len(checkpoints.restore(tmp_path)[0]) == 40
+    largest = max((path for path in tmp_path.rglob("*") if path.is_file()), key=os.path.getsize)
+    largest.write_bytes(bytes(100) + largest.read_bytes()[100:])
+    with pytest.raises(JaxcnnError, match="damaged"):
+        checkpoints.restore(tmp_path)
+    time.sleep(0.1)
+    assert "loop is closed" not in capfd.readouterr().err + caplog.text
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit])
+def test_one_changed_value_of_a_large_constant_is_another_run(wrap):
+    def digest(changed):
+        table = np.where(np.arange(5000) == 2500, changed, 1).astype("float32")
+        return identity.code_of(wrap(lambda x: x * table), np.zeros(5000, "float32"))
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def photos(folder, numbers):
+    for number in numbers:
+        pixels = np.random.default_rng(number).integers(256, size=(8, 8), dtype="uint8")
+        (folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / "ab"[number % 2] / f"{number}.png")
+
+
+def test_a_run_is_scored_on_what_it_held_out_however_the_data_changes(tmp_path):
+    photos(tmp_path / "photos", range(1, 21))
+    then = data.load(tmp_path / "photos", validation=0.3)
+    jaxcnn.fit(
+        nn.Sequential(nn.Flatten(), nn.Dense(2)), then, optax.sgd(0.1), out=tmp_path / "run", verbose=False
+    )
+    photos(tmp_path / "photos", [0])
+    now = data.load(tmp_path / "photos", validation=0.3)
+    assert set(now.validation.identities) & set(then.train.identities)  # the hold-out is drawn anew
+    held = training.held_out(tmp_path / "run", now)
+    assert dict(zip(held.identities, held.targets, strict=True)) == dict(
+        zip(then.validation.identities, then.validation.targets, strict=True)
+    )
+    assert len(training.unseen(tmp_path / "run", now.train.joined(now.validation))) == len(held) + 1
+    with pytest.raises(JaxcnnError, match="every one of these"):
+        training.unseen(tmp_path / "run", then.train)
+
+
+def test_a_run_of_format_1_is_scored_only_on_unchanged_data(tmp_path):
+    with tarfile.open(Path(__file__).with_name("run-v1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    same = data.from_arrays(X, Y, validation=(X + 1, Y))
+    assert training.held_out(tmp_path, same) is same.validation
+    with pytest.raises(JaxcnnError, match="the data has changed"):
+        training.held_out(tmp_path, data.from_arrays(X[::-1], Y, validation=(X, Y)))
+
+
+def test_a_damaged_test_photo_does_not_cost_the_model(tmp_path, caplog):
+    photos(tmp_path / "train", range(8))
+    photos(tmp_path / "test", [8, 9])
+    dataset = data.load(tmp_path, memory_limit=0)
+    (tmp_path / "test/b/9.png").write_bytes((tmp_path / "test/b/9.png").read_bytes()[:70])
+    run = jaxcnn.fit(nn.Sequential(nn.Flatten(), nn.Dense(2)), dataset, optax.sgd(0.1), verbose=False)
+    assert (run.epoch, run.test, "9.png" in caplog.text) == (1, None, True)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from scipy import special
 
 from jaxcnn import JaxcnnError, backend, nn
 from jaxcnn.ops.gradient import Gradient
-from jaxcnn.training import Trainer, cross_entropy, make_optimizer, scale_by_path, squared_error
+from jaxcnn.training import Trainer, TrainState, cross_entropy, make_optimizer, scale_by_path, squared_error
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(3, 8, 5)).astype("float32")  # three batches
@@ -266,3 +266,31 @@ def test_reduce_on_plateau_with_an_accumulation_size_still_averages_batches():
 def test_an_optimiser_that_cannot_work_here_says_why(optimizer, message):
     with pytest.raises(JaxcnnError, match=message):
         jax.eval_shape(lambda: train(Trainer(nn.Dense(3), optimizer)))
+
+
+def pairwise(outputs, targets):
+    return jax.nn.relu((targets[:, None] - targets[None]) * (outputs - outputs.T))
+
+
+@pytest.mark.parametrize(
+    ("loss", "plain"),
+    [
+        (optax.huber_loss, optax.huber_loss),
+        (optax.sigmoid_binary_cross_entropy, optax.sigmoid_binary_cross_entropy),
+        (optax.squared_error, optax.squared_error),
+        (lambda o, t: abs(o - t).mean(), lambda o, t: abs(o - t)),
+        (lambda o, t: abs(o[:, 0] - t), lambda o, t: abs(o - t)),
+        (lambda o, t: abs(o - t[:, None]), lambda o, t: abs(o - t)),
+        (pairwise, lambda o, t: pairwise(o[:, None], t)),
+    ],
+)
+def test_targets_never_broadcast_against_outputs_of_one_column(loss, plain):
+    trainer = Trainer(nn.Dense(1), optax.sgd(0.1), loss)
+    state = TrainState(0, KEY, {"kernel": np.eye(5, 1, dtype="float32"), "bias": np.zeros(1)}, {}, None, None)
+    state = state._replace(optimizer=trainer.optimizer.init(state.params))
+    targets = np.float32(X[1, :, 0] > 0)
+    with jax.numpy_rank_promotion("allow"):
+        found, expected = jax.jit(
+            lambda: (trainer.step(state, (X[0], targets))[1], plain(X[0, :, 0], targets))
+        )()
+    assert found == pytest.approx(expected.mean())

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.text import printable
+from jaxcnn.sweeps.members import Trial
 from jaxcnn.training import reports
-from jaxcnn.training.sweeps.members import Trial
+from jaxcnn.training.metrics import Monitor
 
 MOST_CELLS = 10  # along a side; more numbers than that go into bins
 
@@ -19,8 +19,8 @@ def curves(trials: Sequence[Trial], labels: Sequence[str], metric: str) -> Any:
     panel = figure.subplots()
     for trial, label in zip(trials, labels, strict=False):
         epochs = np.arange(min(len(member.history) for member in trial))
-        values = np.array([[member.history[epoch][metric] for epoch in epochs] for member in trial])
-        (line,) = panel.plot(epochs + 1, values.mean(0), ".-", label=_literal(label or "every seed"))
+        values = np.array([[m.history[epoch].get(metric) for epoch in epochs] for m in trial], float)
+        (line,) = panel.plot(epochs + 1, values.mean(0), ".-", label=reports.literal(label or "every seed"))
         panel.fill_between(epochs + 1, values.min(0), values.max(0), color=line.get_color(), alpha=0.15, lw=0)
     reports.style_by_epoch(panel, metric)
     figure.legend(loc="outside right upper", frameon=False, fontsize="small")
@@ -33,10 +33,11 @@ def heatmap(
     varied: Sequence[str],
     x: str | None,
     y: str | None,
-    metric: str,
+    monitor: Monitor,
     label: Callable[[Any], str],
 ) -> Any:
     """The best row's metric in each cell. `rows` come best first."""
+    metric, rises = monitor.name, monitor.higher_is_better
     x = x or next((name for name in varied if name != y), None)
     y = y or next((name for name in varied if name != x), None)
     if x is None:
@@ -51,21 +52,23 @@ def heatmap(
         best.setdefault(cell, row)
     values = np.full((len(y_labels), len(x_labels)), np.nan)
     for cell, row in best.items():
-        values[cell] = np.nan if row["diverged"] else row[metric]
+        values[cell] = np.nan if row.get(metric) is None else row[metric]
 
     figure = reports.new_figure(2 + 0.9 * len(x_labels), 1.4 + 0.6 * len(y_labels))
-    panel, is_accuracy = figure.subplots(), metric == "val_accuracy"
-    image: Any = panel.imshow(
-        values, cmap="viridis" if is_accuracy else "viridis_r", aspect="auto", origin="lower"
-    )
+    panel = figure.subplots()
+    image: Any = panel.imshow(values, cmap="viridis" if rises else "viridis_r", aspect="auto", origin="lower")
     for cell, row in best.items():
-        text = "diverged" if row["diverged"] else format(row[metric], ".1%" if is_accuracy else ".3g")
+        text = (
+            "diverged"
+            if row["diverged"]
+            else format(values[cell], ".1%" if reports.is_share(metric) else ".3g")
+        )
         text += f"\nepoch {row['epochs_trained']}" * (0 < row["epochs_trained"] < rows[0]["epochs_trained"])
-        is_dark = not row["diverged"] and (image.norm(row[metric]) < 0.55) == is_accuracy
+        is_dark = not row["diverged"] and (image.norm(values[cell]) < 0.55) == rises
         panel.text(*cell[::-1], text, ha="center", va="center", size=9, color="white" if is_dark else "black")
     panel.set_xticks(range(len(x_labels)), x_labels)
     panel.set_yticks(range(len(y_labels)), y_labels)
-    panel.set(xlabel=_literal(x), ylabel=_literal(y or ""), title=reports.TITLES[metric])
+    panel.set(xlabel=reports.literal(x), ylabel=reports.literal(y or ""), title=reports.title(metric))
     return figure
 
 
@@ -73,14 +76,10 @@ def _cells(values: Sequence[Any], label: Callable[[Any], str]) -> tuple[list[int
     """Each value's place along a side, and the side's labels."""
     if not all(isinstance(value, int | float) for value in values):
         names = sorted(set(map(label, values)))
-        return [names.index(label(value)) for value in values], list(map(_literal, names))
+        return [names.index(label(value)) for value in values], list(map(reports.literal, names))
     distinct = sorted(set(values))
     if len(distinct) <= MOST_CELLS:
         return [distinct.index(value) for value in values], list(map(label, distinct))
     bins = np.array_split(distinct, MOST_CELLS // 2)
     places = np.searchsorted([numbers[-1] for numbers in bins], values).tolist()
     return places, [f"{numbers[0]:.2g} to\n{numbers[-1]:.2g}" for numbers in bins]
-
-
-def _literal(text: str) -> str:
-    return printable(text).replace("$", r"\$")  # matplotlib would read it as mathematics

@@ -1,52 +1,28 @@
 """The settings that a sweep tries."""
 
-import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcnn.checks import check_count, check_range
+from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.training import Uniform, identity
 
 MOST_MEMBERS = 10_000
 Settings = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Uniform:
-    """For random search: any number from `low` to `high`, each as likely."""
-
-    low: float
-    high: float
-
-    def __post_init__(self) -> None:
-        check_range("low", self.low, -math.inf, math.inf)
-        check_range("high", self.high, self.low, math.inf)
-
-    def at(self, share: float) -> float:
-        """The number that this share of the draws lies below."""
-        return self.low + share * (self.high - self.low)
-
-
-class LogUniform(Uniform):
-    """For random search: any number from `low` to `high`, each order of magnitude as likely."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.low <= 0:
-            raise JaxcnnError(f"a log-uniform range cannot start at {self.low}. Start it above zero.")
-
-    def at(self, share: float) -> float:
-        return self.low * (self.high / self.low) ** share
-
-
 def expand(
-    grid: Mapping[str, Any], draws: Mapping[str, Any], samples: int | None, seeds: int | Sequence[int]
+    grid: Mapping[str, Any],
+    draws: Mapping[str, Any],
+    samples: int | None,
+    seeds: int | Sequence[int],
+    folds: int | None = None,
 ) -> tuple[list[Settings], list[int]]:
     """Every point of the grid with each of `samples` random draws; and the seeds to train each with."""
     if both := grid.keys() & draws.keys():
@@ -60,11 +36,13 @@ def expand(
         check_count("seeds", seeds)
         seeds = range(seeds)
     axes = {"seed": seeds, **grid}
-    count = (samples or 1) * math.prod(len(_listed(name, values)) for name, values in axes.items())
+    count = (
+        (samples or 1) * (folds or 1) * math.prod(len(_listed(name, values)) for name, values in axes.items())
+    )
     if count > MOST_MEMBERS:
         raise JaxcnnError(
             f"this sweep has {count:,} members, and the limit is {MOST_MEMBERS:,}. "
-            "List fewer values or seeds, or use random search."
+            "List fewer values, seeds or folds, or use random search."
         )
     axes = {name: _distinct([_plain(value) for value in values]) for name, values in axes.items()}
     seeds = axes.pop("seed")
@@ -74,6 +52,24 @@ def expand(
     drawn = [{name: _draw(name, draws[name], index) for name in draws} for index in range(samples or 1)]
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     return _distinct([point | sample for point in points for sample in drawn]), list(seeds)
+
+
+def key(value: Any) -> Hashable:
+    """What tells a value from others. Its `repr` would not: two checkpoints of one model print alike."""
+    if isinstance(value, list | tuple | dict):
+        return type(value), *map(key, value.items() if isinstance(value, dict) else value)
+    try:
+        return type(value), hash(value), value
+    except TypeError:
+        return id(value)
+
+
+def digest(points: Sequence[Settings]) -> str:
+    """A hash of the settings that is the same in another process."""
+    names = [
+        getattr(value, "__name__", "") for point in points for value in point.values() if callable(value)
+    ]
+    return identity.digest_of(identity.without_addresses(points), names)
 
 
 def _draw(name: str, source: Any, index: int) -> Any:
@@ -95,4 +91,4 @@ def _plain(value: Any) -> Any:
 
 
 def _distinct(values: list[Any]) -> list[Any]:
-    return list({repr(value): value for value in values}.values())
+    return list({key(value): value for value in values}.values())

@@ -1,0 +1,240 @@
+"""The forms of data that `fit` and `sweep` take, settled against a model."""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxcnn import nn
+from jaxcnn.data import (
+    Dataset,
+    Heads,
+    Preprocessing,
+    SeveralInputs,
+    Split,
+    Task,
+    from_arrays,
+    task_of_batch,
+    trees,
+)
+from jaxcnn.data.inference import infer_from_arrays
+from jaxcnn.data.task import numbered
+from jaxcnn.errors import JaxcnnError
+from jaxcnn.models import Trained
+from jaxcnn.training.batches import Batches, as_pair, count, first_batch, for_floats, is_arrays
+from jaxcnn.training.step import Batch
+
+AS_THEY_ARE = Task("regression")  # for outputs that only a user's own loss understands
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """The splits, and what the trained model will say of its inputs and outputs."""
+
+    train: Split | Batches
+    validation: Split | Batches | None
+    test: Split | None
+    task: Task
+    preprocessing: Preprocessing
+    example: Batch  # of one prepared input and its target
+    outputs: Any  # the shapes of the model's, for `example_batch`
+    dataset: Dataset | None
+
+    @property
+    def example_batch(self) -> Batch:
+        """The shapes of a small batch, as prepared."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype), self.example)
+
+    @property
+    def model_inputs(self) -> Any:
+        """The shapes of its inputs as the model gets them."""
+        return _model_inputs(self.preprocessing)
+
+    def with_task(self, task: Task) -> Self:
+        """The same data, for a task that takes the same targets."""
+        splits = {"train": self.train, "validation": self.validation}
+        loaders: Any = {
+            name: dataclasses.replace(s, task=task) for name, s in splits.items() if isinstance(s, Batches)
+        }
+        return dataclasses.replace(self, task=task, **loaders)
+
+    def class_weights(self, wanted: Any) -> Any:
+        """The task's weights for the option `class_weights`."""
+        is_balanced = isinstance(wanted, str) and wanted == "balanced"
+        return self._balanced if is_balanced else self.task.class_weights(wanted, self._targets())
+
+    def fingerprint(self) -> dict[str, str]:
+        """What a resumed run's data must match."""
+        if self.dataset is not None:
+            return self.dataset.fingerprint
+        return {"train": f"batches of {self.preprocessing.shape or self.preprocessing.describe()} examples"}
+
+    def describe(self) -> str:
+        """How the data was read, in two lines."""
+        if self.dataset is not None:
+            return dataclasses.replace(self.dataset, task=self.task).describe()
+        as_given = ", taken as normalised" * self.preprocessing.normalised_floats
+        return f"your own batches: {self.preprocessing.describe()}{as_given}\n{self.task.describe()}"
+
+    @functools.cached_property
+    def _balanced(self) -> Any:
+        return self.task.class_weights("balanced", self._targets())
+
+    def _targets(self) -> Iterable[Any]:
+        if isinstance(self.train, Split):
+            yield from self.train.target_chunks()
+        elif jax.process_count() > 1:
+            raise JaxcnnError("each host would balance its own batches. Pass class_weights as a list.")
+        else:
+            yield from (y for _, y in self.train)
+
+
+def make_problem(model: nn.Layer | Trained, data: Any, validation: Any = None, task: Any = None) -> Problem:
+    """Settle the data, a `Dataset`, arrays `(x, y)` or a re-iterable of batches, against the model."""
+    trained = model if isinstance(model, Trained) else None
+    layer = model.model if isinstance(model, Trained) else model
+    if not hasattr(layer, "apply"):
+        raise JaxcnnError(
+            f"{model!r} is not a model. Pass a layer, or what jaxcnn.load or pretrained returns."
+        )
+    known, steps = (trained.task, trained.preprocessing) if trained else (None, None)
+    if is_arrays(data):
+        told: Any = {"task": task, "validation": 0.1 if validation is None else validation}
+        if known and not isinstance(task, Task):
+            told["classes"] = known.classes
+            told["task"] = task or (known if known.kind in ("multilabel", "segmentation", "heads") else None)
+            told |= {"classes": None} if isinstance(told["task"], Task) else {}
+        data = from_arrays(*data, preprocessing=steps, **told)
+    elif not isinstance(data, Dataset):
+        return _from_batches(layer, data, validation, task, known, steps)
+    elif validation is not None or task is not None:
+        raise JaxcnnError(
+            "a Dataset has its own validation split and task. Leave `validation` and `task` out."
+        )
+    steps = data.preprocessing if steps is None else _with_scaling_of(steps, data.preprocessing)
+    example = next(data.train.gather(np.zeros((1, 1), int)))
+    settled = _settled(data.task, known, outputs := _outputs(layer, steps), example[1])
+    return Problem(
+        data.train, data.validation or None, data.test or None, settled, steps, example, outputs, data
+    )
+
+
+def _from_batches(
+    model: nn.Layer, batches: Any, validation: Any, told: Any, known: Task | None, steps: Preprocessing | None
+) -> Problem:
+    x, y = first_batch(batches)
+    if steps is None:
+        steps = SeveralInputs(parts=jax.tree.map(_unmeasured, x)) if trees.is_tree(x) else _unmeasured(x)
+    else:
+        steps = for_floats(steps, x)
+    outputs = _outputs(model, steps)
+    if told is not None:
+        task = told if isinstance(told, Task) else _stated(told, outputs)
+    elif known and (known.mean or known.kind not in ("classification", "regression")):
+        task = known
+    else:
+        task = _settled(task_of_batch(x, y, outputs), known, outputs, None)
+    if is_arrays(validation):
+        held, size = as_pair(validation), count(x)
+        validation = [trees.take(held, slice(start, start + size)) for start in range(0, count(held), size)]
+    held_out = None if validation is None else Batches(validation, steps, task)
+    example = trees.take(next(iter(Batches([(x, y)], steps, task))), slice(1))
+    train = Batches(batches, steps, task)
+    if train.steps == sys.maxsize:
+        raise JaxcnnError(
+            "these batches never end, and so neither would an epoch. Leave out Grain's repeat()."
+        )
+    return Problem(train, held_out, None, task, steps, example, outputs, None)
+
+
+def _unmeasured(x: np.ndarray) -> Preprocessing:
+    """No statistics: one batch's would change with the shuffle."""
+    x = x[:, None] if x.ndim == 1 else x
+    steps = infer_from_arrays(x, None)
+    return steps if x.dtype == np.uint8 else Preprocessing(x.shape[1:], dtype="float32", white=None)
+
+
+def _stated(kinds: Any, outputs: Any) -> Task:
+    """The task of this kind, or of these by head, for a model with such outputs."""
+    tasks = jax.tree.map(lambda kind, part: Task(kind, numbered(part.shape[-1])), kinds, outputs)
+    return tasks if isinstance(tasks, Task) else Heads(heads=tasks)
+
+
+def _settled(task: Task, known: Task | None, outputs: Any, targets: Any) -> Task:
+    """The data's task as the model will have it. `known` is the model's own, if it has been trained."""
+    if isinstance(task, Heads):
+        if jax.tree.structure(outputs) != jax.tree.structure(task.heads):
+            return AS_THEY_ARE
+        before = dict(known.parts()) if known else {}
+        heads = [
+            _settled(head, before.get(name), *rest)
+            for name, head, *rest in task.parts(outputs, targets or jax.tree.map(lambda _: None, outputs))
+        ]
+        return Heads(heads=trees.rebuilt(task.heads, heads))
+    shape: tuple[int, ...] = getattr(outputs, "shape", ())
+    if task.kind in ("regression", "multilabel"):
+        if not shape or (targets is not None and math.prod(shape[1:]) != targets.size):
+            return AS_THEY_ARE
+        if known and known.kind == task.kind == "regression" and (known.mean or not known.names):
+            return known if known.mean else task.unscaled()  # its outputs stay on the scale that they have
+    elif not shape or shape[-1] < 2 or (targets is not None and len(shape) != targets.ndim + 1):
+        return AS_THEY_ARE
+    return task if task.classes is None else _with_classes_of(task, known and known.classes, shape[-1])
+
+
+def _with_classes_of(task: Task, known: Any, outputs: int) -> Task:
+    """The task with a name for each of the model's outputs: the model's own, where the data has none."""
+    names, is_numbered = task.names, task.names == numbered(task.outputs)
+    by_index = is_numbered and not "".join(known or ()).isdecimal()
+    if known and known[: len(names)] != names and not by_index:
+        raise JaxcnnError(
+            f"the model's {len(known)} classes are not the data's {len(names)}. Give it a new "
+            "head with trained.with_head(data.classes), or load the data with classes=trained.classes."
+        )
+    if len(names) > outputs:
+        name = "" if is_numbered else f" ({names[-1]!r})"
+        raise JaxcnnError(
+            f"label {len(names) - 1}{name} is outside the model's {outputs} classes, 0 to {outputs - 1}. "
+            "Correct the label, or give the last layer more features."
+        )
+    classes = known or (numbered(outputs) if is_numbered else names)
+    if len(classes) != outputs or (task.levels and outputs != len(names)):
+        raise JaxcnnError(
+            f"the model has {outputs} outputs but the data has {len(names)} classes. "
+            f"Give its last layer {len(names)} features."
+        )
+    return dataclasses.replace(task, names=classes)
+
+
+def _model_inputs(steps: Preprocessing) -> Any:
+    return jax.tree.map(lambda part: part.update(dtype=np.float32), steps.example(2))
+
+
+def _outputs(model: nn.Layer, steps: Preprocessing) -> Any:
+    def outputs(key: jax.Array, x: Any) -> Any:
+        return model.apply(*model.init(key, x), x)[0]
+
+    return jax.eval_shape(outputs, jax.random.key(0), _model_inputs(steps))
+
+
+def _with_scaling_of(trained: Preprocessing, data: Preprocessing) -> Preprocessing:
+    """Trained weights expect the scaling that they were trained with, at whatever size the data has."""
+    if isinstance(trained, SeveralInputs) and isinstance(data, SeveralInputs):
+        parts = trees.matching(trained.parts, data.parts, "inputs")
+        scaled = map(_with_scaling_of, jax.tree.leaves(trained.parts), parts)
+        return SeveralInputs(parts=trees.rebuilt(trained.parts, scaled))
+    if (trained.shape[-1:], trained.white is None, trained.offset) != (
+        data.shape[-1:],
+        data.white is None,
+        data.offset,
+    ):
+        raise JaxcnnError(
+            f"the model takes {trained.describe()} but the data is {data.describe()}. "
+            "Load the data with preprocessing=trained.preprocessing."
+        )
+    return dataclasses.replace(data, mean=trained.mean, std=trained.std)
