@@ -21,21 +21,28 @@ class Stored(NamedTuple):
 def read_array(path: str | os.PathLike[str], *, deep: bool) -> Stored | None:
     """Every level, band and page of a file. None for a picture of 8 bits or, unless `deep`, of any depth."""
     name = os.fspath(path).lower()
-    if name.endswith(".npy"):
-        with reading(path), open(path, "rb") as file:
-            values = np.lib.format.read_array(file, allow_pickle=False)
-            if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
-                raise ValueError(f"it holds {values.dtype} {values.shape}. Save an array of real numbers")
-            return Stored(values, False)
-    if name.endswith((".tif", ".tiff")) and (stored := _read_tiff(path, deep)):
-        return stored
+    with reading(path, (Exception,)):  # a damaged header makes these parsers raise anything
+        if name.endswith(".npy"):
+            return _read_npy(path)
+        if name.endswith((".tif", ".tiff")) and (stored := _read_tiff(path, deep)):
+            return stored
     return _read_deep(path) if deep and not name.endswith(_NEVER_DEEP) else None
+
+
+def _read_npy(path: str | os.PathLike[str]) -> Stored:
+    values = np.lib.format.open_memmap(path, "r")  # which believes no header that overstates the size
+    if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
+        raise ValueError(f"it holds {values.dtype} {values.shape}. Save an array of real numbers")
+    return Stored(np.array(values), False)
 
 
 def _read_tiff(path: str | os.PathLike[str], deep: bool) -> Stored | None:
     import tifffile
 
-    with reading(path), tifffile.TiffFile(path) as file:
+    with open(path, "rb") as start:
+        if start.read(2) not in (b"II", b"MM"):  # another format under this name
+            return None
+    with tifffile.TiffFile(path) as file:
         series = [s for s in file.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)] or file.series
         if not series or len({(s.shape, s.dtype) for s in series}) > 1:
             raise ValueError(f"it holds {len(series)} images of different kinds. Save each in its own file")

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Sequence
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.text import folded, some
 
-SEPARATORS = ("|", ";", ",")  # of tags, besides the space
 _MISSING = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "?", "n/a", "#n/a", "nan", "null", "<na>"}
 _MISSING_NUMBERS = {"na", "n.a.", "none", "missing", "--", ".", "#value!", "#div/0!", "#ref!"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -87,10 +86,23 @@ def is_list(text: str) -> bool:
     return text[:1] + text[-1:] in ("[]", "{}")
 
 
-def tags(texts: Sequence[str], *, spaces_separate: bool) -> list[frozenset[str] | None]:
+def separator_of(texts: Collection[str], marks: str = "|;, ") -> str | None:
+    """The first of the marks that parts the tags in these cells. One cell's stray comma does not."""
+    texts = set(texts)
+
+    def count_tags(mark: str) -> int:
+        return len({tag for text in texts for tag in split_tags(text, mark)})
+
+    def separates(mark: str) -> bool:
+        uses = sum(len(split_tags(text, mark)) > 1 for text in texts)
+        return uses > 1 or (uses == 1 and (marks[-1] != " " or count_tags(mark) <= count_tags(" ")))
+
+    return next(filter(separates, marks), None)
+
+
+def tags(texts: Sequence[str], *, has_row_per_label: bool) -> list[frozenset[str] | None]:
     """A column of cells with any number of tags. An empty cell has none."""
-    marks = [mark for mark in SEPARATORS if any(mark in text for text in texts)]
-    separator = marks[0] if marks else " " if spaces_separate else None
+    separator = separator_of(texts, "|;") if has_row_per_label else separator_of(texts)
     split = {text: split_tags(text, separator) for text in set(texts) - (missing_among(texts) - {""})}
     spelling = spellings(tag for text in texts for tag in split.get(text, ()))
     return [frozenset(spelling[tag] for tag in split[text]) if text in split else None for text in texts]

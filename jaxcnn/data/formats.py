@@ -5,6 +5,7 @@ import math
 import re
 import struct
 import tarfile
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -30,7 +31,9 @@ _CIFAR_FILE = re.compile(
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return re.findall(
+        r"t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
+    )
 
 
 def split_in(name: str) -> str | None:

@@ -43,16 +43,23 @@ def label_columns(columns: Mapping[str, Sequence[str]], kind: str | None) -> lis
     rest = [name for name in columns if not _COUNTER.fullmatch(folded(name))] or list(columns)
     if named or len(rest) == 1:
         return [] if len(named) > 1 else named or rest
-    if kind != "regression" and cells.ticks({text for name in rest for text in columns[name]}):
+    texts = [_without_slips(columns[name]) for name in rest]
+    if kind != "regression" and cells.ticks({text for column in texts for text in column}):
         return rest
-    numbers = [
-        [cells.number(text) for text in set(columns[name]) - cells.missing_among(columns[name])]
-        for name in rest
-    ]
-    if kind not in (None, "regression") or any(None in column for column in numbers):
+    if kind not in (None, "regression") or not all(
+        re.search(r"\d", text) for column in texts for text in column
+    ):
         return []
-    are_measured = all(any(value % 1 for value in column if value) for column in numbers)
+    are_measured = all(any(re.search(r"[.,]\d*[1-9]", text) for text in column) for column in texts)
     return rest if kind or are_measured or set(map(folded, rest)) <= set("xyz") else []
+
+
+def _without_slips(column: Sequence[str]) -> list[str]:
+    """The cells that are filled, without a few words among numbers, which a later error is to name."""
+    missing = cells.missing_among(column)
+    filled = [text for text in column if text not in missing]
+    numbers = [text for text in filled if cells.number(text) is not None]
+    return numbers if 2 * len(numbers) > len(filled) else filled
 
 
 def kind_of_cells(columns: Sequence[Sequence[str]]) -> str:
@@ -71,7 +78,7 @@ def kind_of_cells(columns: Sequence[Sequence[str]]) -> str:
     names = sorted(set(cells.spellings(texts).values()))
     numbers = {name: value for name in names if (value := cells.number(name)) is not None}
     has_fractions = any(value % 1 for value in numbers.values()) and 2 * len(numbers) > len(names)
-    if not has_fractions and _are_tags(names):
+    if not has_fractions and (_are_tags(names, cells.separator_of(names) or " ") or _are_tags(names, " ")):
         return "multilabel"
     if not has_fractions or 2 * len(names) <= len(texts):
         _check_distinct(names, numbers)
@@ -96,11 +103,10 @@ def _check_distinct(names: Sequence[str], numbers: Mapping[str, float]) -> None:
             )
 
 
-def _are_tags(names: Sequence[str]) -> bool:
+def _are_tags(names: Sequence[str], mark: str) -> bool:
     """Whether cells list several labels, as `scab rust` does beside `scab` and `rust`."""
     if any(map(cells.is_list, names)):
         return True
-    mark = next((mark for mark in cells.SEPARATORS if any(mark in name for name in names)), " ")
     parts = {name: set(cells.split_tags(folded(name), mark)) for name in names}
     uses = Counter(part for own in parts.values() for part in own)
     alone = {part for own in parts.values() if len(own) == 1 for part in own}

@@ -39,12 +39,12 @@ _TURNS = {
 
 
 @contextlib.contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+def reading(path: str | os.PathLike[str], damage: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[None]:
     """Turn what a missing or damaged file raises into an error that names the file."""
     try:
         yield
-    except _DAMAGE as error:
-        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+    except damage as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".") or "it is damaged"
         raise JaxcnnError(f"cannot read {os.fspath(path)!r}: {cause}.") from None
 
 

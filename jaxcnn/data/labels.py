@@ -51,7 +51,7 @@ def settle(source: Source, sides: Sides, task: Any = None, classes: Any = None, 
             tasks.append(settle(head, sides, *options))
         return Heads(heads=trees.rebuilt(y, tasks))
     names: Any = source.names if classes is None else tuple(map(str, classes))
-    kind = task or source.kind or kind_of_array(y, sides, has_classes=names is not None)
+    kind = task or source.kind or kind_of_array(y, sides, has_classes=names is not None or ignore is not None)
     if kind not in KINDS:
         raise unknown("task", kind, KINDS)
     if kind == "segmentation":

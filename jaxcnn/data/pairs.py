@@ -61,6 +61,9 @@ def find_pairs(root: Path, files: Sequence[str]) -> tuple[list[Example], list[st
     ]
     if 2 * sum(bool(images) for _, images, _ in joined) <= len(joined):
         return [], []
+    is_beside = all(Path(masks[0]).parent == Path(images[0]).parent for masks, images, _ in joined if images)
+    if is_beside and 5 * len(joined) < len(places):  # a few photos that happen to be called 12_label.jpg
+        return [], []
     for masks, images, _ in joined:
         if len(masks) > 1 or len(images) > 1:
             raise JaxcnnError(

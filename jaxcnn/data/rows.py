@@ -76,7 +76,7 @@ def _labels(
     """Each row's label: a name, a set of names, a value or a tuple of values. None where it is missing."""
     if len(columns) == 1:
         if kind == "multilabel":
-            return cells.tags(columns[0], spaces_separate=not has_row_per_label)
+            return cells.tags(columns[0], has_row_per_label=has_row_per_label)
         return cells.values(columns[0]) if kind == "regression" else cells.classes(columns[0])
     if kind == "regression":
         return [None if None in row else row for row in zip(*map(cells.values, columns), strict=True)]

@@ -203,7 +203,9 @@ def read_table(path: Path, index: FileIndex) -> Table | None:
     # Above the first image found there may be titles, the header, and rows whose image is missing.
     words = [i for i in range(first) if not _is_file_name(rows[i][1][column]) and _filled(rows[i][1]) > 1]
     if words:
-        header = list(rows[words[-1]][1])
+        # A row of units may follow the header. It has "-" or nothing above the names of the files.
+        last = words[-1:] if _count_words([rows[words[-1]][1][column]]) else words[:-3:-1]
+        header = list(max((rows[i][1] for i in last), key=_count_words))
     else:
         header = [str(number) if cell else "" for number, cell in enumerate(rows[first][1], 1)]
     column = _file_column(path, header, votes[mark], column, [cells for _, cells in rows[first:]])
@@ -223,7 +225,7 @@ def _file_column(path: Path, header: list[str], votes: Counter[int], best: int, 
     """The column that names the images. If their names are numbers, row numbers match them too."""
     rivals = [
         column
-        for column, count in votes.most_common()
+        for column, count in sorted(votes.items())
         if 2 * count > votes[best] and header[column] and folded(header[column]) not in guessing.LABEL_HEADERS
     ]
     rivals = [column for column in rivals if _FILE_HEADER.search(folded(header[column]))] or rivals
@@ -261,6 +263,10 @@ def _votes(rows: Iterator[Row], index: FileIndex) -> Counter[int]:
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
+
+
+def _count_words(cells: Sequence[str]) -> int:
+    return sum(cell[:1].isalnum() for cell in cells)
 
 
 def _has_suffix(name: str) -> bool:

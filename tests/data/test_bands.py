@@ -106,6 +106,14 @@ def test_deep_images_are_resized_as_pillow_resizes_floats():
     np.testing.assert_allclose(steps.resize(DEEP[0])[..., 7], expected, atol=1e-2)
 
 
+def test_a_damaged_header_is_an_error_naming_the_file(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", DEEP[0], photometric="minisblack", planarconfig="contig")
+    with tifffile.TiffFile(path, mode="r+b") as file:
+        file.pages[0].tags["ImageWidth"].overwrite(0)
+    with pytest.raises(JaxcnnError, match=r"a\.tif"):
+        Preprocessing((9, 10, 12), dtype="float32").read(path)
+
+
 def test_signals(write):
     signals = 1.7e9 + np.random.RandomState(0).randn(2, 50)
     data = load(write(signals, "npy"), validation=0)
@@ -117,7 +125,7 @@ def test_signals(write):
 
 @pytest.mark.parametrize(
     ("example", "message"),
-    [(np.array([{}]), "allow_pickle"), (np.array([1, np.nan]), "NaN"), (np.array([1j]), "real")],
+    [(np.array([{}]), "Python objects"), (np.array([1, np.nan]), "NaN"), (np.array([1j]), "real")],
 )
 def test_unusable_arrays_are_named(write, example, message):
     with pytest.raises(JaxcnnError, match=rf"1\.npy.*{message}"):

@@ -130,6 +130,11 @@ def test_no_file_or_class_is_dropped_unannounced(make_images, contents):
         load(root)
 
 
+def test_a_few_names_that_sound_like_masks(make_images):
+    names = [*(f"{kind}/{i}.png" for kind in "ab" for i in range(3)), "a/0_label.png"]
+    assert len(load(make_images({name: i for i, name in enumerate(names)}), validation=0).train) == 7
+
+
 def test_classes_that_sound_like_masks(make_images):
     assert load(make_images({"mask/1.png": 1, "no_mask/1.png": 2}), validation=0).classes == (
         "mask",

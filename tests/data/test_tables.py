@@ -213,6 +213,8 @@ def test_an_empty_cell_has_no_tags_and_a_label_in_a_row_of_its_own_keeps_its_spa
 
 def test_names_of_several_words_are_classes_or_a_doubt(read):
     assert read("1,polo shirt\n2,shirt\n10,hat")[1] == "polo shirt"
+    with pytest.raises(JaxcnnError, match="one label or several"):  # the stray comma parts nothing
+        read('1,a\n2,b\n10,a b\n3,"a, c"\n4,b c', FILES | {"images/3.png": 3, "images/4.png": 4})
     combinations = "1,red hat\n2,red shirt\n10,hat shirt"
     with pytest.raises(JaxcnnError, match="one label or several"):
         read(combinations)
@@ -233,6 +235,9 @@ def test_several_named_values(table):
     assert table("file,Kg,m\n1,0.5,4\n2,5,6.5\n10,7,8")[1] == {"Kg": [0.5, 7, 5], "m": [4, 8, 6.5]}
     with pytest.raises(JaxcnnError, match="label_column"):
         table("file,width,y\n1,3,4\n2,5,6\n10,7,8")
+    assert table("file,x,y\n-,(px),(px)\n1.png,3,4\n2.png,5,6\n10.png,7,8") == expected
+    with pytest.raises(JaxcnnError, match="'lost' is no plain number"):
+        table("file,x,y\n1,3,4\n2,5,lost\n10,7,8")
     with pytest.raises(JaxcnnError, match="line 3: 2 has no label"):
         table("file,x,y\n1,3,4\n2,5,NA\n10,7,8")
 
