@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,18 +14,21 @@ from jax.typing import ArrayLike
 from jaxcnn.analysis.attribution import grad_cam
 from jaxcnn.analysis.taps import activations, unpack
 from jaxcnn.checks import check_count
-from jaxcnn.data import Augmentation, Dataset, Split, load_held_out
-from jaxcnn.errors import JaxcnnError, ShapeError, unknown
+from jaxcnn.data import VOID, Augmentation, Dataset, read_image
+from jaxcnn.data.task import numbered
+from jaxcnn.errors import JaxcnnError, ShapeError
 from jaxcnn.models import Trained
+from jaxcnn.models.batching import files_in
+from jaxcnn.models.masks import palette
 from jaxcnn.models.storage import local_path
-from jaxcnn.training import Evaluation, Run, reports
+from jaxcnn.training import Run, reports
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PANELS = 256
-_MOST_NAMED_CLASSES = 30
-_figure = functools.partial(reports.new_figure, dpi=90)
+MOST_NAMED_CLASSES = 30
+new_figure = functools.partial(reports.new_figure, dpi=90)
 
 
 def plot_images(
@@ -43,7 +46,7 @@ def plot_images(
     columns = min(columns, len(images))
     rows, side = math.ceil(len(images) / columns), min(2.0, 9 / columns)
     lines = max((str(title).count("\n") + 1 for title in titles or ()), default=0)
-    figure = _figure(side * columns, (side + 0.22 * lines) * rows)
+    figure = new_figure(side * columns, (side + 0.22 * lines) * rows)
     for index, image in enumerate(images):
         panel = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
         panel.imshow(_unit_range(image, signed), cmap="RdBu_r" if signed else "gray", vmin=0, vmax=1)
@@ -96,15 +99,77 @@ def plot_grad_cam(
     titles = None
     if trained.classes is not None and (scores := trained.predict(batch)).ndim == 2:
         labels = scores.argmax(-1) if target is None else np.broadcast_to(target, len(batch))
-        titles = [f"{_short(trained.classes[i])} {row[i]:.0%}" for i, row in zip(labels, scores, strict=True)]
-    if heat.ndim == 4:
-        hottest = np.arange(len(heat)), heat.sum((2, 3)).argmax(1)
-        batch, heat = batch[hottest], heat[hottest]
-    is_signal = heat.ndim == 2
-    figure = _plot_signals(batch, titles) if is_signal else plot_images(batch, titles, columns=6)
-    for panel, weights in zip(figure.axes, heat, strict=True):
-        band: dict[str, Any] = {"extent": (-0.5, len(weights) - 0.5, *panel.get_ylim()), "aspect": "auto"}
-        panel.imshow(np.atleast_2d(weights), "turbo", vmin=0, vmax=1, alpha=0.45, **band if is_signal else {})
+        titles = [f"{short(trained.classes[i])} {row[i]:.0%}" for i, row in zip(labels, scores, strict=True)]
+    return plot_examples(batch, titles, heat, cmap="turbo", vmin=0, vmax=1, alpha=0.45)
+
+
+def plot_masks(
+    images: Any,
+    masks: Sequence[ArrayLike],
+    classes: Sequence[str] | None = None,
+    *,
+    titles: Sequence[str] | None = None,
+    columns: int = 4,
+) -> "Figure":
+    """Each image or file under its mask of class indices, with a legend of the `classes` that appear.
+
+    Void pixels stay uncovered. A volume is drawn as the slice with the most pixels outside the first class.
+    """
+    from matplotlib.patches import Patch
+
+    given = files_in(images) if isinstance(images, str | os.PathLike) else images
+    images = [
+        read_image(image) if isinstance(image, str | os.PathLike) else np.asarray(image) for image in given
+    ]
+    labels = [np.asarray(mask) for mask in masks]
+    sides = [image.shape[: mask.ndim] for image, mask in zip(images, labels, strict=False)]
+    if len(images) != len(labels) or sides != [mask.shape for mask in labels]:
+        raise ShapeError("each image needs a mask of its own size. Pass a list of each, as masks gives them.")
+    _check_panels(len(labels))
+    found = sorted({label for mask in labels for label in np.unique(mask).tolist()} - {VOID})
+    names = classes or numbered(int(max(found, default=0)) + 1)
+    for label in (label for label in found if label not in range(len(names))):
+        raise JaxcnnError(f"a mask holds {label}, which is none of the {len(names)} classes. Void is {VOID}.")
+    colours = np.vstack([np.column_stack([palette(len(names)) / 255, [0.55] * len(names)]), np.zeros(4)])
+    images = [image.reshape(*mask.shape, -1) for image, mask in zip(images, labels, strict=True)]
+    figure = plot_examples(
+        images, titles, labels, columns, lambda mask: colours[mask.astype(int)], interpolation="nearest"
+    )
+    if 0 < len(found) <= MOST_NAMED_CLASSES:
+        keys = [Patch(color=colours[int(label)], label=short(names[int(label)])) for label in found]
+        legend = figure.legend(handles=keys, loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+        figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(found) / 4))
+        figure.set_figwidth(max(figure.get_figwidth(), 5))
+    return figure
+
+
+def plot_examples(
+    examples: Any,
+    titles: Sequence[str] | None,
+    maps: Any = None,
+    columns: int = 6,
+    colour: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    **style: Any,
+) -> "Figure":
+    """Signals, images or volumes with any channels, each under the `colour` of its map if there are maps."""
+    shown, overlays = [], []
+    for index, example in enumerate(examples):
+        overlay = None if maps is None else maps[index]
+        if example.ndim == 4:
+            depth = len(example) // 2 if overlay is None else overlay.clip(0, 1).sum((1, 2)).argmax()
+            example, overlay = example[depth], None if overlay is None else overlay[depth]
+        has_bands = example.ndim == 3 and example.shape[-1] not in (1, 3)
+        shown.append(example.mean(-1, keepdims=True) if has_bands else example)
+        overlays.append(overlay)
+    is_signal = bool(shown) and shown[0].ndim < 3
+    figure = _plot_signals(shown, titles) if is_signal else plot_images(shown, titles, columns=columns)
+    for panel, overlay in zip(figure.axes, overlays, strict=True):
+        if overlay is not None:
+            if is_signal:
+                style |= {"extent": (-0.5, len(overlay) - 0.5, *panel.get_ylim()), "aspect": "auto"}
+            panel.imshow(colour(np.atleast_2d(overlay)), **style)
     return figure
 
 
@@ -119,61 +184,6 @@ def plot_curves(run: Run | Sequence[reports.Row] | str | os.PathLike[str]) -> "F
     return reports.curves(run.history if isinstance(run, Run) else run)
 
 
-def plot_confusion(evaluation: Evaluation) -> "Figure":
-    """The confusion matrix. A cell's colour is its share of the true class, and its text the count."""
-    if getattr(evaluation, "confusion", None) is None:
-        raise JaxcnnError("there is no confusion matrix. Pass what jaxcnn.evaluate gives for a classifier.")
-    counts, names = np.asarray(evaluation.confusion), [_short(name) for name in evaluation.classes or ()]
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    side = 2 + 0.35 * min(len(names), _MOST_NAMED_CLASSES)
-    figure = _figure(side, side)
-    panel = figure.add_subplot(xlabel="predicted", ylabel="true", title=f"Accuracy {evaluation.accuracy:.1%}")
-    panel.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    if len(names) <= _MOST_NAMED_CLASSES:
-        panel.set_xticks(range(len(names)), names, rotation=45, ha="right", parse_math=False)
-        panel.set_yticks(range(len(names)), names, parse_math=False)
-        for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            panel.text(column, row, str(counts[row, column]), color=colour, size=8, ha="center", va="center")
-    return figure
-
-
-def plot_mistakes(
-    trained: Trained, data: Dataset | Split | str | os.PathLike[str], *, count: int = 12
-) -> "Figure":
-    """The wrong predictions that gave the true class the least probability, worst first.
-
-    Of a `Dataset` or a path it takes the test split, or else the validation split. A `Split` has the
-    model's labels.
-    """
-    check_count("count", count)
-    if isinstance(data, str | os.PathLike):
-        data = load_held_out(data, trained.preprocessing, trained.classes)
-    split = data.test or data.validation if isinstance(data, Dataset) else data
-    names, labels = trained.classes, split.targets
-    if names is None or labels.ndim != 1 or labels.dtype.kind == "f" or not len(labels):
-        raise JaxcnnError("this needs a classifier, and held-out examples with one class each.")
-    if isinstance(data, Dataset) and data.classes and data.classes != names:
-        for name in set(data.classes) - set(names):
-            raise unknown("class", name, names)
-        labels = np.array([names.index(name) for name in data.classes])[labels]
-    if labels.max() >= len(names):
-        raise JaxcnnError(f"the label {labels.max()} is not one of the model's {len(names)} classes.")
-    scores = np.concatenate([trained.predict(x)[mask] for x, _, mask in split.evaluation_batches(64)])
-    said = scores.argmax(-1)
-    order = np.argsort(scores[np.arange(len(labels)), labels], kind="stable")
-    worst = order[(said != labels)[order]][:count]
-    if not len(worst):
-        figure = _figure(4, 0.5)
-        figure.suptitle(f"No mistakes in {len(labels):,} examples")
-        return figure
-    ((images, _),) = split.gather(worst[None])
-    titles = [
-        f"{_short(names[labels[i]])}\nsaid {_short(names[said[i]])} {scores[i].max():.0%}" for i in worst
-    ]
-    return plot_images(images, titles, columns=6)
-
-
 def plot_augmented(data: Dataset, augment: Any, *, count: int = 8, draws: int = 3, seed: int = 0) -> "Figure":
     """A row of training images, and under it a row for each draw of `augment`, which is as for `fit`."""
     check_count("count", count)
@@ -181,14 +191,19 @@ def plot_augmented(data: Dataset, augment: Any, *, count: int = 8, draws: int = 
     ((x, y),) = data.train.gather(data.train.order(count, seed=seed, epoch=0)[:1])
     if isinstance(augment, Augmentation):
         augment = functools.partial(augment, num_classes=len(data.classes) if data.classes else None)
-    draw = jax.jit(lambda key: augment(key, x, y)[0])
-    rows = [x, *map(draw, jax.random.split(jax.random.key(seed), draws))]
-    return plot_images([image for row in rows for image in np.asarray(row)], columns=count)
+    draw = jax.jit(lambda key: augment(key, x, y))
+    rows = [(x, y), *jax.device_get(list(map(draw, jax.random.split(jax.random.key(seed), draws))))]
+    images = [image for row, _ in rows for image in row]
+    if data.task.kind != "segmentation":
+        return plot_examples(images, None, columns=count)
+    # Mixing gives each class's share of a pixel, and a void pixel none.
+    masks = [np.where(y.any(-1), y.argmax(-1), VOID) if y.dtype.kind == "f" else y for _, y in rows]
+    return plot_masks(images, [mask for row in masks for mask in row], data.classes, columns=count)
 
 
-def _plot_signals(signals: np.ndarray, titles: Sequence[str] | None) -> "Figure":
+def _plot_signals(signals: Sequence[np.ndarray], titles: Sequence[str] | None) -> "Figure":
     _check_panels(len(signals))
-    figure = _figure(9, 1.6 * len(signals))
+    figure = new_figure(9, 1.6 * len(signals))
     for index, signal in enumerate(signals):
         panel = figure.add_subplot(len(signals), 1, index + 1)
         panel.plot(signal, linewidth=1)
@@ -213,6 +228,7 @@ def _unit_range(image: ArrayLike, signed: bool) -> np.ndarray:
     return ((values - low) / ((high - low) or 1)).clip(0, 1)
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
+    """A name that fits over a small panel."""
     name = name if len(name) <= 16 else name.partition(", ")[0]  # ImageNet lists synonyms
     return name if len(name) <= 16 else name[:15] + "…"

@@ -1,10 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import jaxcnn
 from jaxcnn import analysis, nn
-from jaxcnn.data import ArraySplit, Augmentation, Preprocessing, from_arrays
+from jaxcnn.data import ArraySplit, Augmentation, Preprocessing, Task, from_arrays
 from jaxcnn.models import Trained
 
 NAMES = ("dark $^$", "light")  # matplotlib would fail on this as a formula
@@ -50,6 +52,39 @@ def test_mistakes_in_a_folder(trained, tmp_path):
     assert [round(image[0, 0] * 255) for image in drawn(analysis.plot_mistakes(trained, tmp_path))] == [250]
 
 
+def test_the_worst_tags_and_values(trained):
+    tags = dataclasses.replace(trained, task=Task("multilabel", ["dark", "light"]))
+    figure = analysis.plot_mistakes(tags, ArraySplit(IMAGES, np.float32([[1, 0], [1, 1], [0, 1], [0, 1]])))
+    assert [panel.get_title() for panel in figure.axes] == ["missed dark", "missed light\nsaid dark"]
+    values = dataclasses.replace(trained, task=Task("regression", ["cm", "km"], mean=[0, 0], std=[1000, 1]))
+    targets = values.predict(IMAGES) + np.float32([[0, 0], [500, 0], [0, 2], [0, 0]])
+    figure = analysis.plot_mistakes(values, ArraySplit(IMAGES, targets), count=2)
+    assert [round(image[0, 0] * 255) for image in drawn(figure)] == [100, 250]  # each on its own scale
+    assert figure.axes[0].get_title() == "km 1.89\nsaid -0.108"
+
+
+def test_the_worst_masks_lie_under_the_true_ones(trained):
+    masks = np.array([0, 1, 0, 1]).reshape(4, 1, 1) * np.ones((4, 6, 6), np.int32)
+    masks[0, :5], masks[1, 0], masks[2, :3] = -1, 0, 1
+    pixels = Trained(trained.model[:1], trained.params, {}, NAMES, trained.preprocessing)
+    figure = analysis.plot_mistakes(pixels, ArraySplit(IMAGES, masks))
+    assert [panel.get_title() for panel in figure.axes] == ["true", "true", "50% wrong", "17% wrong"]
+    true, _, said, _ = drawn(figure)
+    assert (true == said).all(-1).tolist() == (masks[2] == 0).tolist()
+
+
+def test_masks_leave_void_uncovered_and_name_their_classes(tmp_path):
+    Image.fromarray(IMAGES[0, ..., 0]).save(tmp_path / "a.png")
+    mask = np.array([-1, 0, 0, 2, 2, 2]) * np.ones((6, 1), int)
+    figure = analysis.plot_masks(tmp_path, [mask], [NAMES[0], "absent", "road"])
+    (overlay,) = drawn(figure)
+    assert ((overlay[..., 3] > 0) == (mask >= 0)).all()
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [NAMES[0], "road"]
+    np.testing.assert_allclose(figure.legends[0].get_patches()[1].get_facecolor(), overlay[0, -1])
+    with pytest.raises(jaxcnn.ShapeError, match="its own size"):
+        analysis.plot_masks(IMAGES[:1], [mask[:3]])
+
+
 def test_confusion_has_true_classes_in_rows(trained):
     (shares,) = drawn(analysis.plot_confusion(jaxcnn.evaluate(trained, (IMAGES, np.array([0, 0, 0, 1])))))
     np.testing.assert_allclose(shares, [[2 / 3, 1 / 3], [0, 1]])
@@ -78,6 +113,13 @@ def test_augmented_rows_lie_under_their_originals():
     data = from_arrays(images, [0, 1, 0, 1], validation=0)
     panels = np.array(drawn(analysis.plot_augmented(data, Augmentation(flip=1.0), count=2, draws=1)))
     np.testing.assert_array_equal(panels[2:], panels[:2, :, ::-1])
+
+
+def test_augmented_masks_follow_their_images():
+    masks = np.random.default_rng(0).integers(0, 3, (4, 6, 6))
+    data = from_arrays(IMAGES, masks, validation=0)
+    before, after = drawn(analysis.plot_augmented(data, Augmentation(flip=1.0), count=1, draws=1))
+    np.testing.assert_array_equal(after, before[:, ::-1])
 
 
 def test_curves_draw_a_history():
