@@ -5,10 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image, ImageEnhance, ImageOps
 from scipy import ndimage
 
 from jaxcnn import JaxcnnError
-from jaxcnn.data import Augmentation, augment
+from jaxcnn.data import VOID, Augmentation, augment
+from jaxcnn.data.augment import colour, geometry
 
 KEY = jax.random.key(0)
 IMAGES = np.random.RandomState(0).randint(0, 256, (16, 6, 8, 3), np.uint8)
@@ -69,11 +71,11 @@ def test_random_resized_crop_interpolates_a_box_of_the_stated_area():
 
 
 def test_per_pixel_targets_follow_the_geometry():
-    geometry = Augmentation(crop=0.6, pad=2, flip=0.5, vertical_flip=0.5)
+    moves = Augmentation(crop=0.6, pad=2, flip=0.5, vertical_flip=0.5)
     floats = IMAGES.astype(np.float32)
-    np.testing.assert_allclose(*run(geometry, floats, floats), atol=1e-3)
+    np.testing.assert_allclose(*run(moves, floats, floats), atol=1e-3)
     labels = 10 * (IMAGES[..., 0] > 127).astype(np.int32)
-    images, moved = run(geometry, labels[..., None].astype(np.float32), labels)
+    images, moved = run(moves, labels[..., None].astype(np.float32), labels)
     assert set(moved.flat) == {0, 10}
     assert np.abs(images[..., 0] - moved).max() <= 7.5  # the nearest pixel weighs at least a quarter
 
@@ -118,7 +120,80 @@ def test_a_vmapped_sweep_of_strengths_equals_separate_runs():
     np.testing.assert_allclose(targets[1], expected[1], atol=1e-5)
 
 
-@pytest.mark.parametrize("bad", [{"flip": True}, {"flip": 2}, {"pad": -1}, {"pad_mode": "mirror"}])
+@pytest.mark.parametrize(("pad_mode", "scipy_mode"), [("reflect", "mirror"), ("zeros", "grid-constant")])
+def test_warps_equal_scipy_and_masks_follow(pad_mode, scipy_mode):
+    random = np.random.RandomState(0)
+    volumes, masks = random.rand(3, 2, 6, 8, 1).astype(np.float32), random.randint(0, 5, (3, 2, 6, 8))
+    matrices, shifts, centre = random.randn(3, 2, 2), random.randn(3, 2), np.array([2.5, 3.5])
+    warp = jax.jit(functools.partial(geometry.warp, pad_mode=pad_mode))
+    moved, labels = jax.device_get(warp(volumes, masks, matrices, shifts))
+    for i, depth in np.ndindex(3, 2):
+        expected = functools.partial(
+            ndimage.affine_transform,
+            matrix=matrices[i],
+            offset=centre + shifts[i] - matrices[i] @ centre,
+            mode=scipy_mode,
+        )
+        np.testing.assert_allclose(
+            moved[i, depth], expected(volumes[i, depth, ..., 0], order=1)[..., None], atol=1e-5
+        )
+        np.testing.assert_array_equal(labels[i, depth], expected(masks[i, depth], order=0, cval=VOID))
+
+
+def test_affine_draws_within_its_strengths():
+    coordinates = np.stack([np.stack(np.mgrid[:5, :5], -1)] * 200).astype(np.float32)
+    moved, _ = run(Augmentation(rotate=30, scale=0.25), coordinates, np.zeros(200))
+    along, across = (moved[:, 3, 2] - moved[:, 2, 2]).T
+    angles, zooms = np.degrees(np.arctan2(across, along)), np.hypot(along, across)
+    assert -30.01 < angles.min() < -28 < 28 < angles.max() < 30.01
+    assert 0.799 < zooms.min() < 0.82 < 1.22 < zooms.max() < 1.251
+
+
+def test_the_operations_of_trivial_augment_equal_pillows():
+    pixels = (20 + 200 * np.random.RandomState(0).rand(24, 24, 3) ** 2).astype(np.uint8)
+    photo, factor = Image.fromarray(pixels), 1 - 0.99 * 2 / 3
+    expected = {
+        "identity": photo,
+        "rotate": photo.rotate(90),
+        "translate_x": photo.transform(photo.size, Image.Transform.AFFINE, (1, 0, -8, 0, 1, 0)),
+        "brightness": ImageEnhance.Brightness(photo).enhance(factor),
+        "saturation": ImageEnhance.Color(photo).enhance(factor),
+        "contrast": ImageEnhance.Contrast(photo).enhance(factor),
+        "sharpness": ImageEnhance.Sharpness(photo).enhance(factor),
+        "posterise": ImageOps.posterize(photo, 4),
+        "solarise": ImageOps.solarize(photo, 85),
+        "autocontrast": ImageOps.autocontrast(photo),
+        "equalise": ImageOps.equalize(photo),
+    }
+    chosen = np.array([colour.OPERATIONS.index(name) for name in expected])
+    batch = np.stack([pixels] * len(chosen))
+    operate = jax.jit(functools.partial(colour.operate, pad_mode="zeros"))
+    results, masks = operate(batch, batch[..., 0], chosen, np.full(len(chosen), -2 / 3))
+    for (name, picture), result in zip(expected.items(), np.asarray(results, int), strict=True):
+        np.testing.assert_allclose(result, np.asarray(picture), atol=1, err_msg=name)
+    np.testing.assert_array_equal(masks, [*results[:3, ..., 0], *batch[3:, ..., 0]])
+
+
+def test_trivial_augment_changes_its_share_and_keeps_deep_levels():
+    deep = np.stack([np.random.RandomState(0).randint(0, 4096, (6, 8, 1))] * 200).astype(np.float32)
+    results, _ = run(Augmentation(trivial=0.5), deep, np.zeros(200))
+    assert 80 < (np.abs(results - deep).max((1, 2, 3)) < 0.01).sum() < 135
+    assert 0 <= results.min() < results.max() < 4096
+
+
+def test_the_parts_of_an_example_get_the_same_draw():
+    x = {"left": IMAGES, "right": IMAGES, "age": LABELS[:, None].astype(np.float32)}
+    y = (LABELS, IMAGES[..., 0].astype(np.float32))
+    x, (shares, pixels) = run(Augmentation(flip=0.5, mixup=1.0), x, y, num_classes=(16, 1))
+    np.testing.assert_array_equal(x["left"], x["right"])
+    np.testing.assert_allclose(x["left"][..., 0], pixels, atol=0.51)
+    np.testing.assert_allclose(x["age"][:, 0], shares @ LABELS, atol=1e-4)
+    assert (x["left"] != IMAGES).any()
+
+
+@pytest.mark.parametrize(
+    "bad", [{"flip": True}, {"flip": 2}, {"pad": -1}, {"rotate": 181}, {"pad_mode": "mirror"}]
+)
 def test_bad_settings_are_refused(bad):
     with pytest.raises(JaxcnnError, match=next(iter(bad))):
         Augmentation(**bad)
