@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,9 @@ import pytest
 from PIL import Image
 
 import jaxcnn
-from jaxcnn import cli
+from jaxcnn import cli, nn
 from jaxcnn.config import read
+from jaxcnn.config.running import load_inputs
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 COLOURS = {"[red]": (200, 30, 30), "blue": (30, 30, 200)}  # the first would be markup to rich
@@ -73,14 +75,108 @@ def test_a_run_keeps_its_resolved_config_and_resumes_from_it():
     output_of("train", "tiny.toml", "--resume")
 
 
-def test_evaluate_scores_what_the_run_held_out_or_the_data_named():
+def test_evaluate_scores_what_the_run_held_out_or_the_data_named(tmp_path):
     last = json.loads(Path("runs/tiny-1/metrics.jsonl").read_text().splitlines()[-1])
     own = json.loads(output_of("evaluate", "runs/tiny-1/model", "--json"))
     assert (own["examples"], own["loss"]) == (4, pytest.approx(last["val_loss"], abs=1e-6))
     assert own["confusion"] == [[2, 0], [0, 2]]
-    lines = [line.split() for line in output_of("evaluate", "runs/tiny-1", "photos").splitlines()]
-    assert ["0", "[red]", "8", "100.0%", "100.0%", "100.0%"] in lines
-    assert ["1", "blue", "0", "8"] in lines
+    shutil.copytree("runs/tiny-1/model", tmp_path / "alone")  # a model that has no record of its run
+    for model, count in {tmp_path / "alone": "8", "runs/tiny-1": "2"}.items():
+        lines = [line.split() for line in output_of("evaluate", model, "photos").splitlines()]
+        assert ["0", "[red]", count, "100.0%", "100.0%", "100.0%"] in lines
+        assert ["1", "blue", "0", count] in lines
+
+
+def test_a_new_photo_does_not_redraw_what_was_held_out(tmp_path):
+    run, photos = (shutil.copytree(name, tmp_path / Path(name).name) for name in ("runs/tiny-1", "photos"))
+    (run / "config.toml").write_text(read("tiny.toml", [f"data.path={photos}"]).to_toml())
+    before = output_of("evaluate", run, "--json", "--metric", "auc")
+    for index in range(3):
+        Image.new("RGB", (4, 4), (90, index, 90)).save(photos / f"blue/+{index}.png")
+    assert output_of("evaluate", run, "--json", "--metric", "auc") == before
+    assert json.loads(before)["auc"] == 1
+
+
+def write_table(folder, shift):
+    """Photos, and a table in which the column that looks like the labels is not the one to learn."""
+    folder.mkdir()
+    rows = ["file,label,hue,tags,red,blue"]
+    for index in range(16):
+        name, colour = list(COLOURS.items())[index % 2]
+        Image.new("RGB", (4, 4), tuple(c + index + shift for c in colour)).save(folder / f"{index}.png")
+        tags = ["dark;warm", "dark;cold"][index % 2] if index > 1 else ["warm", "cold"][index]
+        rows.append(f"{index}.png,{list(COLOURS)[index // 8]},{name},{tags},{colour[0]}00.5,{colour[2]}.5")
+    (folder / "labels.csv").write_text("\n".join(rows))
+    return folder
+
+
+def train_on(folder, *changes):
+    changes = f"data.path={folder}", *changes
+    output = output_of(
+        "train", "tiny.toml", "--out", folder.with_name("run"), *(f"--set={c}" for c in changes)
+    )
+    return folder.with_name("run"), output
+
+
+def test_other_data_is_read_with_the_runs_settings(tmp_path):
+    changes = (
+        "data.label_column=hue",
+        "data.task=classification",
+        "train.class_weights.blue=2",
+        "train.epochs=1",
+    )
+    run, _ = train_on(write_table(tmp_path / "old", 0), *changes)
+    new = write_table(tmp_path / "new", 20)
+    said = jaxcnn.load(run / "model").predict([new / f"{index}.png" for index in range(16)])
+    expected = -np.log(said[np.arange(16), np.arange(16) % 2]).mean()
+    assert json.loads(output_of("evaluate", run, new, "--json"))["loss"] == pytest.approx(expected, rel=1e-3)
+    output_of("evaluate", run, "photos")  # which has no table
+
+
+def test_values_from_a_table_to_predictions(tmp_path):
+    photos = write_table(tmp_path / "photos", 0)
+    run, output = train_on(photos, "data.label_column=[red,blue]", "train.epochs=1", "train.monitor=val_mae")
+    assert "regression, 2 targets ('red', 'blue')" in output
+    new = write_table(tmp_path / "new", 20)
+    rows = list(csv.DictReader(io.StringIO(output_of("predict", run, new, "--format", "csv"))))
+    misses = [float(row["red"]) - [20000.5, 3000.5][int(Path(row["file"]).stem) % 2] for row in rows]
+    red, blue = (line.split() for line in output_of("evaluate", run, new).splitlines()[-2:])
+    assert (red[0], float(red[1]), blue[0]) == ("red", pytest.approx(np.abs(misses).mean(), rel=1e-3), "blue")
+
+
+def test_tags_from_a_table_to_predictions(tmp_path):
+    photos = write_table(tmp_path / "photos", 0)
+    run, _ = train_on(photos, "data.label_column=tags", "data.task=multilabel", "train.metrics=auc")
+    (row,) = json.loads(output_of("predict", run, photos / "14.png", "--format", "json"))
+    assert {each["class"] for each in row["top"] if each["probability"] > 0.5} == {"dark", "warm"}
+    assert "average_precision" in output_of("evaluate", run)
+
+
+def test_every_command_opens_an_unfinished_run(tmp_path):
+    def interrupt(run):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        jaxcnn.config.train(read("tiny.toml"), tmp_path / "run", callback=interrupt)
+    (first,) = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    scores = json.loads(output_of("evaluate", tmp_path / "run", "--json"))
+    assert scores["loss"] == pytest.approx(first["val_loss"], abs=1e-6)
+    assert "blue" in output_of("predict", tmp_path / "run", "photos/blue/0.png")
+    output_of("export", tmp_path / "run", tmp_path / "model.jax")
+    _, start = load_inputs(read("tiny.toml", [f"model.pretrained={tmp_path / 'run'}"]))
+    jax.tree.map(np.testing.assert_array_equal, start.params, jaxcnn.load(tmp_path / "run/model").params)
+    shutil.rmtree(tmp_path / "run/model")  # as in format 1
+    assert "--resume" in command("predict", tmp_path / "run", "photos")[1]
+
+
+def test_json_grows_with_the_examples_and_not_with_the_classes_squared(tmp_path):
+    names = [*COLOURS, *map(str, range(20_998))]
+    params = {"head": {"kernel": np.eye(3, len(names), dtype="float32")[[0, 2, 1]]}}
+    model = nn.Sequential(nn.GlobalAvgPool(), head=nn.Dense(len(names), use_bias=False))
+    jaxcnn.models.Trained(model, params, {}, names, jaxcnn.data.Preprocessing((4, 4, 3))).save(tmp_path)
+    scores = json.loads(output_of("evaluate", tmp_path, "photos", "--json"))
+    assert (scores["confusion"], scores["confused"]) == (None, [[0, 0, 8], [1, 1, 8]])
+    assert "16 examples" in output_of("evaluate", tmp_path, "photos")
 
 
 def test_predict():
@@ -140,6 +236,19 @@ def test_a_sweep_writes_a_config_that_makes_its_winner_again(tmp_path):
     np.testing.assert_allclose(winner["kernel"], again["kernel"], atol=1e-5)
 
 
+def test_a_sweep_takes_folds_and_any_metric(tmp_path):
+    changes = (
+        "sweep.folds=2",
+        "sweep.grid.train.class_weights=['balanced']",
+        "train.monitor=val_f1",
+        "train.epochs=1",
+    )
+    table = output_of("sweep", "tiny.toml", "--out", tmp_path, *(f"--set={change}" for change in changes))
+    assert "val_f1" in table
+    assert "The best of 2" in table
+    assert read(tmp_path / "best.toml").train.monitor is None  # which would keep another epoch's weights
+
+
 @pytest.mark.parametrize("model", ["tiny.toml", "runs/tiny-1", "lenet5 --shape 28x28x1"])
 def test_summary(model):
     assert ("61,706" if "lenet" in model else "146") in output_of("summary", *model.split())
@@ -168,6 +277,9 @@ def test_summary(model):
         ("sweep tiny.toml --set sweep.grid.optimizer.momentum=0.5", "should list the values"),
         ("sweep tiny.toml --set sweep.grid.train.seed=[1,2]", "sweep.seeds"),
         ("sweep tiny.toml --set sweep.grid.model.layers.9.rate=[0]", "names nothing"),
+        ("sweep tiny.toml --set sweep.seeds=2 --set train.tensorboard=true", "applies to a single run"),
+        ("predict runs/tiny-1 photos --out masks", "--out is for masks"),
+        ("predict runs/tiny-1 photos --tile 4", "--out"),
         ("summary lenet5", "--shape"),
         ("summary lenet5 --shape big", "whole numbers"),
         ("predict runs/tiny-1 missing.png", "missing.png"),

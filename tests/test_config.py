@@ -58,6 +58,17 @@ def test_every_key_is_documented_and_every_augmentation_is_a_key():
         ("train.freeze=[stem,stage1]", ["stem", "stage1"]),
         ('train.freeze=["stem"]', ["stem"]),
         ("data.size=[96, 128]", (96, 128)),
+        ("data.task=Segmentation", "segmentation"),
+        ("data.ignore=11", 11),
+        ("data.ignore=#e0e0c0", ["#e0e0c0"]),
+        ("data.ignore=[void, 255]", ["void", "255"]),
+        ("data.ignore=[]", []),
+        ("data.channels=none", "none"),
+        ("data.label_column=2024", "2024"),
+        ("data.label_column=[x, y]", ["x", "y"]),
+        ("train.metrics=f1,auc", ["f1", "auc"]),
+        ("train.class_weights=Balanced", "balanced"),
+        ("train.class_weights=[1, 2.5]", [1, 2.5]),
         ("data.path=2024", "2024"),
         ("data.path=a=b #1", "a=b #1"),
         ('data.path="my photos"', "my photos"),
@@ -104,6 +115,9 @@ def test_a_file_saved_on_windows(tmp_path):
         ("[train]\nlr = 0.1", "Did you mean 'optimizer.learning_rate'"),
         ("[model]\ndropout = 0.1", "model.options.dropout"),
         ("[train]\nepochs = 0", "train.epochs = 0 should be greater"),
+        ("[train]\nlabel_smoothing = 2", "train.label_smoothing: .* from 0 to 1"),
+        ("[train]\ndtype = 'half'", "train.dtype: .*float32, bfloat16"),
+        ("[augment]\nrotate = 200", "augment.rotate: .* from 0 to 180"),
         ("[train]\nepochs = 2.5", "train.epochs = 2.5"),
         ("[augment]\nflip = true", "augment.flip = True should be a number"),
         ("[optimizer]\nlearning_rate = nan", "should be a number"),
@@ -119,6 +133,10 @@ def test_a_file_saved_on_windows(tmp_path):
 def test_a_mistake_in_a_file_is_named(text, message, tmp_path):
     with pytest.raises(JaxcnnError, match=message):
         from_text(tmp_path, text)
+
+
+def test_the_config_of_a_stored_run_of_format_1_reads():
+    assert read(Path(__file__).with_name("config_v1.toml")) == read()
 
 
 def test_the_written_config_holds_every_default():

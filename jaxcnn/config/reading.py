@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 
-from jaxcnn.config.schema import Config, Sweep
+from jaxcnn.config.schema import Config, Sweep, listed
 from jaxcnn.data.named import NAMES
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.storage import local_path
@@ -17,7 +17,8 @@ from jaxcnn.models.storage import local_path
 MAX_BYTES = 2**20
 _KEYS = list(Config(sweep=Sweep()).flat())
 _PATHS = "data.path", "model.pretrained"
-_TEXTS = *_PATHS, "data.label_column"  # a folder may be named 2024, or none
+_TEXTS = *_PATHS, "data.label_column", "data.channels"  # a folder may be named 2024, or none
+_TABLES = "model.options.", "train.class_weights.", "sweep.grid.", "sweep.random."
 _MODEL_SOURCES = "name", "layers", "pretrained"
 _SYNONYMS = {"lr": "learning_rate", "wd": "weight_decay", "ema": "average", "dataset": "path"}
 
@@ -81,7 +82,7 @@ def _apply(override: str, tables: dict[str, Any]) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise JaxcnnError(f"--set {override} has no value. Write key=value, as in --set train.epochs=3.")
-    if key not in _KEYS and not key.startswith(("model.options.", "sweep.grid.", "sweep.random.")):
+    if key not in _KEYS and not key.startswith(_TABLES):
         raise JaxcnnError(unknown_key(key))
     *parents, name = key.split(".")
     table = tables
@@ -105,6 +106,10 @@ def _value(key: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = {"none": None, "": None, "true": True, "false": False}.get(text.lower(), text)
+    if key == "data.label_column" and text.startswith("[") and text.endswith("]"):
+        return [str(name) for name in listed(value)]
+    if key == "data.ignore" and isinstance(value, str):
+        return listed(value)
     if key in _TEXTS and not isinstance(value, str):
         value = text
     return _located(value, Path()) if key in _PATHS else value
@@ -117,6 +122,8 @@ def _explain(problem: Any) -> str:
         return unknown_key(f"{key}.{next(iter(value))}" if inner else key)
     if problem["type"] == "model_type":
         return f"{key} should be a table. Write [{key}] above its keys, such as {_nearest(key + '.name')}."
+    if isinstance(error := problem.get("ctx", {}).get("error"), JaxcnnError):
+        return f"{key}: {error}"
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return f"{key} {reason}." if isinstance(value, dict) else f"{key} = {value!r} {reason}."
 

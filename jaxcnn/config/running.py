@@ -10,10 +10,11 @@ from jaxcnn.config.reading import read
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.storage import local_path
 from jaxcnn.training import Run, fit, folder, identity, make_optimizer
+from jaxcnn.training.options import Options
 
 # These change no result. The data and the starting weights may move: `fit` compares what they hold.
 _FREE_ON_RESUME = (
-    *("train.devices", "train.checkpoint_minutes", "train.tensorboard"),
+    *(f"train.{field.name}" for field in dataclasses.fields(Options) if field.metadata["free"]),
     *("data.path", "model.pretrained"),
 )
 
@@ -25,21 +26,26 @@ def train(
     if config.sweep is not None:
         raise JaxcnnError("this config has a [sweep] table. Run it with jaxcnn sweep, or take the table out.")
     check_folder(config, out, "run", resume)
-    dataset, trained = load_inputs(config)
+    dataset, trained = load_inputs(config, out)
     model, optimizer, arguments = build(config, dataset, trained)
     arguments |= {"out": out, "resume": resume, "config": config.to_toml()}
     return fit(model, dataset, optimizer, **arguments | options)
 
 
-def load_inputs(config: schema.Config) -> tuple[data.Dataset, models.Trained | None]:
-    """The data, and any weights to start from, with a head that suits the data."""
+def load_inputs(
+    config: schema.Config, out: str | os.PathLike[str] | None = None
+) -> tuple[data.Dataset, models.Trained | None]:
+    """The data, and any weights to start from, with a head that suits the data. `out` is the run's folder."""
     if not config.model.pretrained:
         build_model(config.model, 2)  # refuse a mistake before the data is read
         return load_data(config.data), None
     trained = models.open_model(config.model.pretrained)
+    if out is not None and trained.preprocessing.crop_rounding == "floor" and _began_with_rounded_crops(out):
+        trained = trained.with_preprocessing(crop_rounding="nearest")
     dataset = load_data(config.data, trained)
-    if dataset.classes is None or trained.classes != dataset.classes:
-        trained = trained.with_head(dataset.classes, outputs=_outputs(dataset))
+    task = dataset.task
+    if not task.names or (trained.task.kind, trained.task.names) != (task.kind, task.names):
+        trained = trained.with_head(task, outputs=_outputs(dataset))
     return dataset, trained
 
 
@@ -60,7 +66,7 @@ def load_data(section: schema.Data, trained: models.Trained | None = None) -> da
     if trained is not None:
         steps = trained.preprocessing
         if size := settings.pop("size"):
-            sides = (size, size) if isinstance(size, int) else size
+            sides = (size,) * (len(steps.shape) - 1) if isinstance(size, int) else size
             steps = dataclasses.replace(steps, shape=(*sides, steps.shape[-1]))
         settings["preprocessing"] = steps
     return data.load(section.path, **settings)
@@ -77,10 +83,16 @@ def build_model(section: schema.Model, outputs: int) -> nn.Layer:
 
 
 def _outputs(dataset: data.Dataset) -> int:
-    if dataset.classes:
-        return len(dataset.classes)
+    if dataset.task.outputs:
+        return dataset.task.outputs
     shape = dataset.train.targets.shape[1:]
     return 1 if shape in ((), dataset.preprocessing.shape[:-1]) and len(shape) != 1 else shape[-1]
+
+
+def _began_with_rounded_crops(out: str | os.PathLike[str]) -> bool:
+    """Runs of format 1 cropped as timm does for transformers' checkpoints too, and must go on so."""
+    markers = [path for kind in ("run", "sweep") if (path := local_path(out) / f"{kind}.json").exists()]
+    return any(b"crop_rounding" not in marker.read_bytes() for marker in markers)
 
 
 def check_folder(config: schema.Config, out: str | os.PathLike[str] | None, kind: str, resume: bool) -> None:

@@ -1,9 +1,15 @@
 """Every key of a config. The defaults are the run that `jaxcnn train` makes with no argument."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from jaxcnn.data import Augmentation
+from jaxcnn.data.task import KINDS
+from jaxcnn.training.options import Options
 
 
 def _numeric(value: Any) -> Any:
@@ -12,7 +18,8 @@ def _numeric(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
+    """Names separated by commas, as a list."""
     if not isinstance(value, str):
         return value
     items = value[1:-1] if value.startswith("[") else value  # a list whose quotes the shell took off
@@ -26,6 +33,15 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(le=1)]
 BelowOne = Annotated[Number, Field(lt=1)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Names = Annotated[list[str], BeforeValidator(listed)]
+_AS_TYPED: dict[Any, Any] = {
+    int: Whole,
+    float: Number,
+    str: Annotated[str, AnyCase],
+    int | None: Count | None,
+    float | None: Number | None,
+    str | None: Annotated[str | None, AnyCase],
+}
 
 
 class Section(pydantic.BaseModel):
@@ -40,8 +56,11 @@ class Data(Section):
     path: str = "fashion_mnist_sample"
     validation: BelowOne = 0.1
     seed: Whole = 0
-    size: Count | tuple[Count, Count] | None = None
-    label_column: str | None = None
+    task: Annotated[Literal[KINDS] | None, AnyCase] = None  # type: ignore[valid-type]
+    ignore: Annotated[int | str | list[int | str] | None, BeforeValidator(_numeric)] = None
+    size: Count | tuple[Count, ...] | None = None
+    channels: Annotated[Literal["first", "last", "none"] | None, AnyCase] = None
+    label_column: str | list[str] | None = None
     regression: bool | None = None
     skip_bad: bool = False
 
@@ -88,37 +107,35 @@ class Optimizer(Section):
     accumulate: Count = 1
 
 
-class Augment(Section):
-    """The arguments of `data.Augmentation`."""
+def _section_for(name: str, source: Any, fields: Iterable[dataclasses.Field[Any]], **special: Any) -> Any:
+    """A table with a key for each of these fields of a dataclass, which checks the values itself.
 
-    crop: Share = 0.0
-    pad: Whole = 0
-    pad_mode: Annotated[Literal["reflect", "zeros"], AnyCase] = "reflect"
-    flip: Share = 0.0
-    vertical_flip: Share = 0.0
-    jitter: Share = 0.0
-    cutout: Share = 0.0
-    mixup: Number = 0.0
-    cutmix: Number = 0.0
+    `special` holds `(type, default)` for the keys that a config spells or starts differently.
+    """
+
+    def key_for(field: dataclasses.Field[Any]) -> tuple[Any, Any]:
+        def check(value: Any) -> Any:
+            source(**{field.name: value})
+            return value
+
+        kind, default = special.get(field.name) or (_AS_TYPED.get(field.type, field.type), field.default)
+        return Annotated[kind, AfterValidator(check)], default
+
+    return pydantic.create_model(name, __base__=Section, **{field.name: key_for(field) for field in fields})  # type: ignore[call-overload]
 
 
-class Train(Section):
-    """The arguments of `fit`."""
-
-    epochs: Count = 8
-    batch_size: Count = 64
-    seed: Whole = 0
-    label_smoothing: Share = 0.0
-    freeze: Annotated[list[str], BeforeValidator(_listed)] = []
-    freeze_statistics: bool = False
-    average: BelowOne | None = None
-    dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
-    keep_best: bool = False
-    patience: Count | None = None
-    monitor: Annotated[Literal["val_accuracy", "val_loss"] | None, AnyCase] = None
-    devices: Count | None = None
-    checkpoint_minutes: Number = 5.0
-    tensorboard: bool = False
+Augment: Any = _section_for("Augment", Augmentation, dataclasses.fields(Augmentation))
+Train: Any = _section_for(
+    "Train",
+    Options,
+    [field for field in dataclasses.fields(Options) if field.metadata["config"]],
+    epochs=(Count, 8),
+    batch_size=(Count, 64),
+    class_weights=(Annotated[Literal["balanced"], AnyCase] | list[Number] | dict[str, Number] | None, None),
+    freeze=(Names, []),
+    metrics=(Names, []),
+    devices=(Count | None, None),
+)
 
 
 class Sweep(Section):
@@ -126,6 +143,7 @@ class Sweep(Section):
 
     seeds: Count | list[Whole] = 1
     samples: Count | None = None
+    folds: Annotated[Count, Field(ge=2)] | None = None
     halving: Annotated[Count, Field(ge=2)] | None = None
     keep: Count = 5
     grid: dict[str, Any] = {}

@@ -12,10 +12,9 @@ from jaxcnn.config import reading, running
 from jaxcnn.config.schema import Config
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.storage import replace_file
-from jaxcnn.training.options import MEMBER_OPTIONS
+from jaxcnn.training.options import MEMBER_OPTIONS, SWEEP_SCOPES, names
 
 RANGES = {"uniform": training.Uniform, "log_uniform": training.LogUniform}
-_ONLY_FOR_RUNS = "keep_best", "patience", "tensorboard"
 
 
 def sweep(
@@ -24,8 +23,9 @@ def sweep(
     """Run the sweep that a config describes, and write the winner's config as `best.toml`."""
     if config.sweep is None:
         raise JaxcnnError("a sweep needs a config with a [sweep] table. Start from configs/sweep.toml.")
-    for name in _ONLY_FOR_RUNS:
-        if getattr(config.train, name):
+    shared = config.train.model_dump(include=set(names(*SWEEP_SCOPES)))
+    for name, value in config.train.model_dump(exclude={*shared, "seed"}).items():
+        if value:
             raise JaxcnnError(f"train.{name} applies to a single run. Take it out of a sweep's config.")
     single = config.model_copy(update={"sweep": None})
     grid, random = (
@@ -33,7 +33,7 @@ def sweep(
         for table in (config.sweep.grid, config.sweep.random)
     )
     running.check_folder(config, out, "sweep", resume)
-    dataset, trained = running.load_inputs(config)
+    dataset, trained = running.load_inputs(config, out)
 
     def build(settings: Mapping[str, Any]) -> tuple[Any, ...]:
         model, optimizer, arguments = running.build(_changed(single, settings), dataset, trained)
@@ -46,12 +46,16 @@ def sweep(
         "config": config.to_toml(),
     }
     arguments |= {"seeds": seeds if isinstance(seeds, list) else range(first, first + seeds)}
-    arguments |= config.train.model_dump(include={"epochs", "batch_size", "monitor", "devices"})
+    arguments |= {name: shared[name] for name in shared if name not in MEMBER_OPTIONS or name == "batch_size"}
     result = sweeps.sweep(build, dataset, out=out, resume=resume, **arguments | options)
     if not result.models:
         raise JaxcnnError("every setting diverged. Try lower learning rates.")
     if result.out:
         best = _changed(single, {**result.members[0].settings, "train.seed": result.members[0].seed})
+        if not (
+            config.train.keep_best or config.train.patience
+        ):  # here it only ranked; a run would keep the best
+            best = _changed(best, {"train.monitor": None})
         replace_file(result.out / "best.toml", best.to_toml().encode())
     return result
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import from_timm, from_transformers, storage
@@ -38,5 +39,9 @@ def open_model(source: str | os.PathLike[str]) -> Trained:
     for candidate in (folder, folder / "model"):
         if (candidate / storage.MANIFEST).is_file():
             return load(candidate)
+    for command, marker in {"train": "run.json", "sweep": "sweep.json"}.items():
+        if (folder / marker).exists():
+            again = shlex.join(["jaxcnn", command, "--out", str(folder), "--resume"])
+            raise JaxcnnError(f"{folder} has written no model yet. Resume it, and it will: {again}")
     is_ours = folder.is_dir() and not (folder / "config.json").exists()
     return load(folder) if is_ours else pretrained(source)

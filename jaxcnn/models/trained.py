@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxcnn import nn
+from jaxcnn.checks import check_count
 from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task, trees
 from jaxcnn.data.task import numbered
 from jaxcnn.errors import JaxcnnError, unknown
@@ -136,14 +137,14 @@ class Trained:
 
         With `classes=None` the head is for regression, and has `outputs` outputs.
         """
-        task = self._task_for(classes)
+        task = self._new_task(classes, outputs)
         if task.kind == "segmentation" and not self._is_per_pixel():
             raise JaxcnnError("this model has no outputs for each pixel. For masks, use with_decoder.")
         model, params = heads.with_head(
             self.model,
             (self.params, self.state),
             example_for(self.preprocessing),
-            _width_of(task, outputs),
+            task.outputs,
             key,
             has_head=self.classes is not None,
         )
@@ -189,6 +190,13 @@ class Trained:
         if self.task is not None and self.task.classes:
             return Task(self.task.kind, names)
         return Task("segmentation" if self._is_per_pixel() else "classification", names)
+
+    def _new_task(self, classes: Outputs, outputs: int) -> Task:
+        """The task of a fresh head. Its values are named, so that `fit` will standardise them."""
+        if isinstance(task := self._task_for(classes), Heads):
+            raise JaxcnnError("this task has several heads. Build them yourself, with nn.Composite.")
+        check_count("outputs", outputs)
+        return task if task.names else Task("regression", tuple(f"output{i}" for i in range(outputs)))
 
     def _is_per_pixel(self) -> bool:
         x = example_for(self.preprocessing)
@@ -248,9 +256,3 @@ def load(
         model = layer_from_spec(description["model"], layers) if model is None else model
     params, state = fill(blank_weights(model, preprocessing), arrays, f"the weights in {path}")
     return Trained(model, params, state, task, preprocessing)
-
-
-def _width_of(task: Task, outputs: int) -> int:
-    if isinstance(task, Heads):
-        raise JaxcnnError("this task has several heads. Build them yourself, with nn.Composite.")
-    return task.outputs or outputs

@@ -3,26 +3,20 @@
 import contextlib
 import io
 import itertools
-import json
 import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.text import printable, text_table
-
-if TYPE_CHECKING:
-    from jaxcnn.models import Trained
-    from jaxcnn.training import Evaluation
+from jaxcnn.text import printable
 
 RUNS = Path("runs")
-MATRIX_CLASSES = 30  # a larger confusion matrix fits no screen
 _LESS_MEMORY = "Use a smaller batch (--batch-size, train.batch_size) or smaller images (data.size)."
 
 app = typer.Typer(
@@ -33,7 +27,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 Model = Annotated[str, Argument(help="A run's folder, a saved model, or a Hugging Face id.")]
-BatchSize = Annotated[int, Option(min=1, help="Images per call.")]
 Out = Annotated[Path | None, Option(help="The folder to write. By default a new one under runs/.")]
 Resume = Annotated[bool, Option("--resume", help="Continue in --out, or in the config's last folder.")]
 Overrides = Annotated[
@@ -97,7 +90,7 @@ def summary(
         network = config.running.build(settings, dataset, trained)[0]
         sizes = sizes or dataset.preprocessing.shape
     elif "/" in model or Path(model).exists():
-        network = _open(model)
+        network = models.open_model(model)
     else:
         network = models.create(model)
         if not sizes:
@@ -109,27 +102,21 @@ def summary(
 def evaluate(
     model: Model,
     data: Annotated[str | None, Argument(help="A data set's name or path. By default the run's own.")] = None,
-    batch_size: BatchSize = 64,
+    batch_size: Annotated[int, Option(min=1, help="Examples per call.")] = 64,
+    metrics: Annotated[
+        list[str] | None, Option("--metric", help="One more to score by, such as auc.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Score a model on the test split, or else the validation split, or else all of DATA."""
-    from jaxcnn import config, training
-    from jaxcnn.config.running import load_data
+    from jaxcnn import models, training
+    from jaxcnn.cli import scores
+    from jaxcnn.config.scoring import examples_for
 
-    trained = _open(model)
-    source: Any = data
-    if data is None:
-        folder = Path(model).expanduser().absolute()
-        run = folder.parent if folder.name == "model" else folder
-        if not (run / "config.toml").exists():
-            raise JaxcnnError(f"{model} is not a run with a config. Name the data after it.")
-        source = load_data(config.read(run / "config.toml").data, trained)  # the same examples are held out
-    result = training.evaluate(trained, source, batch_size=batch_size)
-    if as_json:
-        confusion = None if result.confusion is None else result.confusion.tolist()
-        print(json.dumps({**result.scores, "per_class": result.per_class, "confusion": confusion}))
-    else:
-        _show(result)
+    trained = models.open_model(model)
+    split = examples_for(model, trained, data)
+    result = training.evaluate(trained, split, batch_size=batch_size, metrics=metrics or ())
+    print(scores.as_json(result) if as_json else scores.as_text(result))
 
 
 @app.command()
@@ -151,7 +138,7 @@ def predict(
     if tile is not None and out is None:
         raise JaxcnnError("--tile is for masks. Name a folder for them with --out.")
     models.write_predictions((), io.StringIO(), format)  # refuses a misspelt format before any work
-    trained = _open(model)
+    trained = models.open_model(model)
     failures = []
 
     def note(error: JaxcnnError) -> None:
@@ -175,7 +162,9 @@ def predict(
 @app.command()
 def export(model: Model, file: Annotated[Path, Argument(help="The file to write.")]) -> None:
     """Write a jax.export artifact, which runs without jaxcnn on CPU, CUDA and TPU at any batch size."""
-    _open(model).export(file)
+    from jaxcnn import models
+
+    models.open_model(model).export(file)
     print(printable(f"Wrote {file}"))
 
 
@@ -219,15 +208,6 @@ def _sizes(flag: str, text: str, example: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def _open(name: str) -> "Trained":
-    from jaxcnn import models
-
-    run = Path(name).expanduser()
-    if (run / "run.json").exists() and not (run / "model").exists():
-        raise JaxcnnError(f"the run {name} has not ended. Finish it with: jaxcnn train --out {name} --resume")
-    return models.open_model(name)
-
-
 def _numbered_runs(name: str) -> dict[int, Path]:
     numbers = {path.name.removeprefix(f"{name}-"): path for path in RUNS.glob("*-*")}
     return {int(number): path for number, path in numbers.items() if number.isdecimal()}
@@ -248,22 +228,3 @@ def _last_run(config: Path | None, name: str) -> Path:
     if not (runs := _numbered_runs(name)):
         raise JaxcnnError(f"there is no {RUNS / name}-N to resume. Name the run's folder with --out.")
     return runs[max(runs)]
-
-
-def _show(result: "Evaluation") -> None:
-    from jaxcnn.training.reports import describe
-
-    print(f"{result.examples} examples  {describe(result.scores)}")
-    if result.confusion is None:
-        return
-    seen = {i: row for i, row in enumerate(result.per_class) if row["f1"] is not None}
-    names = {i: f"{i} {row['class']}" for i, row in seen.items()}
-    ratios = ["precision", "recall", "f1"]
-    shares = {i: ["-" if row[r] is None else f"{row[r]:.1%}" for r in ratios] for i, row in seen.items()}
-    figures = [[names[i], str(seen[i]["count"]), *shares[i]] for i in seen]
-    print("", text_table(["class", "count", *ratios], figures), "", sep="\n")
-    if len(seen) > MATRIX_CLASSES:
-        print("The confusion matrix is too large to show; --json gives it.")
-    else:
-        counts = [[names[i], *map(str, result.confusion[i, list(seen)])] for i in seen]
-        print(text_table(["true \\ predicted", *map(str, seen)], counts))
