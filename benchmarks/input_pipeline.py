@@ -27,7 +27,7 @@ def write_photos(folder: Path, count: int) -> None:
     for index in range(count):
         path = folder / str(index % CLASSES) / f"{index}.jpg"
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(photos[index % len(photos)])
+        path.write_bytes(photos[index % len(photos)] + b"%d" % index)  # so that none is a copy of another
 
 
 def streaming() -> None:

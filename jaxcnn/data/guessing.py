@@ -105,7 +105,7 @@ def _check_distinct(names: Sequence[str], numbers: Mapping[str, float]) -> None:
 
 def _are_tags(names: Sequence[str], mark: str) -> bool:
     """Whether cells list several labels, as `scab rust` does beside `scab` and `rust`."""
-    if any(map(cells.is_list, names)):
+    if names and all(map(cells.is_list, names)):
         return True
     parts = {name: set(cells.split_tags(folded(name), mark)) for name in names}
     uses = Counter(part for own in parts.values() for part in own)

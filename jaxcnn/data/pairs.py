@@ -1,4 +1,4 @@
-"""Folders of images and masks, joined by name, and the list of classes beside them."""
+"""Folders of images and masks, joined by name."""
 
 import re
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcnn.data.bands import read_array
-from jaxcnn.data.files import SUFFIXES, visible_entries
+from jaxcnn.data.class_lists import read_class_list
+from jaxcnn.data.files import SUFFIXES
 from jaxcnn.data.formats import SPLIT_NAMES
-from jaxcnn.data.images import decode, reading
-from jaxcnn.data.levels import COLOUR, level_of, pack_colours, read_mask
+from jaxcnn.data.images import decode
+from jaxcnn.data.levels import COLOUR, read_mask
 from jaxcnn.data.source import Example, Source, collect
 from jaxcnn.data.splits import in_parallel
 from jaxcnn.errors import JaxcnnError
@@ -22,10 +23,6 @@ _IMAGE = r"images?|imgs?|photos?|inputs?|volumes?|scans?|frames?"
 _SPLIT = "|".join(sorted(SPLIT_NAMES, key=len, reverse=True))
 _ROLE = re.compile(rf"(?P<mask>{_MASK})|(?P<split>{_SPLIT})|{_IMAGE}|dir|[-_ .]")
 _AFFIX = re.compile(rf"^(?:({_MASK})|{_IMAGE})(?![a-z])[-_ .]?|[-_ .](?:({_MASK})|{_IMAGE}|l)$")
-_LIST = re.compile(r"(class(es)?|labels?)[-_]?(names?|map|dict|list|colou?rs)?\.(txt|csv|tsv)")
-_GAP = r"[\s,;:|()\[\]\"]"
-_NUMBER = r"-?\d+|#[0-9a-fA-F]{6}"
-_ENTRY = re.compile(rf"{_GAP}*((?:(?:{_NUMBER}){_GAP}+)*)(.*?)((?:{_GAP}+(?:{_NUMBER}))*){_GAP}*")
 
 
 class _Place(NamedTuple):
@@ -36,13 +33,13 @@ class _Place(NamedTuple):
 
 def _place(relative: str) -> _Place:
     *folders, stem = folded(relative).rpartition(".")[0].strip("/").split("/")
-    roles = [
-        role
-        for folder in folders
-        if not _ROLE.sub("", folder).strip("0123456789")
-        for role in _ROLE.finditer(folder)
-    ]
-    rest = [left if not (left := _ROLE.sub("", folder)).strip("0123456789") else folder for folder in folders]
+    roles: list[re.Match[str]] = []
+    rest = []
+    for folder in folders:
+        left = _ROLE.sub("", folder)
+        tells_role = not left.strip("0123456789")  # as train2017 or val_masks does
+        roles += _ROLE.finditer(folder) if tells_role else ()
+        rest.append(left if tells_role else folder)
     is_mask = any(role["mask"] for role in roles) or any(map(any, _AFFIX.findall(stem)))
     split = next((SPLIT_NAMES[role["split"]] for role in roles if role["split"]), "train")
     return _Place(is_mask, split, "/".join([*filter(None, rest), _AFFIX.sub("", stem)]))
@@ -98,7 +95,7 @@ def read_pairs(root: Path, pairs: Sequence[Example], problems: list[str], skip_b
                 raise _two_palettes(palette[level][1], pair.label)
     if palette and max(found) >= COLOUR:
         raise _two_palettes(next(iter(palette.values()))[1], found[max(found)].strip("'"))
-    names, levels = _read_list(root, has_colours=max(found, default=0) >= COLOUR)
+    names, levels = read_class_list(root, has_colours=max(found, default=0) >= COLOUR)
     parts = collect(kept, np.array([pair.label for pair in kept], object))
     return Source(parts, names, kind="segmentation", levels=levels, found=found)
 
@@ -123,40 +120,3 @@ def _two_palettes(first: str, second: str) -> JaxcnnError:
         f"the masks {first!r} and {second!r} do not share a palette, so an index may be two classes. "
         "Save all with one palette, or all as RGB."
     )
-
-
-def _read_list(root: Path, *, has_colours: bool) -> tuple[list[str] | None, list[int] | None]:
-    """The names in a list of classes, and their levels if it gives indices or colours."""
-    paths = [Path(entry) for entry in visible_entries(root) if _LIST.fullmatch(entry.name.lower())]
-    if not paths:
-        return None, None
-    if len(paths) > 1:
-        raise JaxcnnError(f"each of {some(map(str, paths))} could name the classes. Keep one.")
-    with reading(paths[0]):
-        lines = [" ".join(line.split()) for line in paths[0].read_text("utf-8-sig").splitlines()]
-    lines = [line for line in lines if re.search(r"\w", line) and not re.match(r"#(?![0-9a-fA-F]{6})", line)]
-    entries = [match.groups() for line in lines if (match := _ENTRY.fullmatch(line))]
-    rows = [(name, re.findall(_NUMBER, f"{before} {after}")) for before, name, after in entries]
-    counted = [row for row in rows if row[1]]
-    names = [name for name, _ in counted]
-    # Lines without a number, among lines with one, are titles and headers. "zone 1" and "zone 2" are names.
-    if len(counted) > 1 and 2 * len(counted) >= len(rows) and len(set(names)) == len(names) and all(names):
-        with reading(paths[0]):
-            return names, [_level(name, numbers, has_colours) for name, numbers in counted]
-    names = [line.strip(',;" ') for line in (lines if len(lines) != 1 else re.split("[,;]", lines[0]))]
-    return names[1:] if names and names[0].lower() in (
-        "name",
-        "names",
-        "class",
-        "classes",
-    ) else names or None, None
-
-
-def _level(name: str, numbers: list[str], has_colours: bool) -> int:
-    """A class's level from an index, a colour, or an index and then a colour."""
-    levels: list[Any] = list(map(level_of, numbers))
-    if len(levels) > 2 and 0 <= min(levels[-3:]) <= max(levels[-3:]) <= 255:
-        levels[-3:] = [int(pack_colours(levels[-3:]))]
-    if len(levels) > 2:
-        raise ValueError(f"{name!r} has {len(numbers)} numbers. Give its index, or its red, green and blue")
-    return levels[-1 if has_colours else 0]

@@ -92,6 +92,7 @@ def test_grey_masks(read, levels, options, classes, labels):
     [
         "sky 0 0 0\nroad 128 64 128\ncar 255 0 0",
         "name,r,g,b\nsky, 0, 0, 0\nroad, 128, 64, 128\ncar, 255, 0, 0",
+        "Our classes\nB;G;R;Name;Remarks\n0;0;0.0;sky;seen\n128;64;128;road;\n0;0;255;car;",
         "# label:color_rgb:parts:actions\nsky:0,0,0::\nroad:128,64,128::\ncar:255,0,0::",
         "0\tsky\t#000000\n1\troad\t#804080\n2\tcar\t#FF0000",
     ],
@@ -114,6 +115,7 @@ def test_colour_and_palette_masks_without_one(read):
         (np.array([0, 128, 255])[STRIPES], None, "255 could be void or a class"),
         (np.arange(184, 256).reshape(6, 12), None, "smoothed"),
         (COLOURS[STRIPES], "a\nb\nc", "which is which"),
+        (COLOURS[STRIPES], "a 0 0 0\nb 128 ? 128\nc 255 0 0", r"classes\.txt.*red, green and blue"),
         (STRIPES.T, None, "proportions"),
     ],
 )

@@ -213,6 +213,7 @@ def test_an_empty_cell_has_no_tags_and_a_label_in_a_row_of_its_own_keeps_its_spa
 
 def test_names_of_several_words_are_classes_or_a_doubt(read):
     assert read("1,polo shirt\n2,shirt\n10,hat")[1] == "polo shirt"
+    assert read("1,[red]\n2,blue\n10,blue")[1] == "[red]"
     with pytest.raises(JaxcnnError, match="one label or several"):  # the stray comma parts nothing
         read('1,a\n2,b\n10,a b\n3,"a, c"\n4,b c', FILES | {"images/3.png": 3, "images/4.png": 4})
     combinations = "1,red hat\n2,red shirt\n10,hat shirt"
