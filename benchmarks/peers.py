@@ -8,7 +8,6 @@ import torch
 
 from jaxcnn import models, nn
 from jaxcnn.models.unet import Skip
-from jaxcnn.ops.pointwise import ACTIVATIONS
 from jaxcnn.window import Window
 
 TIMM_NAMES = {"mobilenet_v2": "mobilenetv2_100"}
@@ -126,6 +125,4 @@ class InFlax(linen.Module):
                 return linen.max_pool(x, window.size, window.stride, window.padding)
             case nn.Dropout():
                 return linen.Dropout(layer.rate, deterministic=not train)(x)
-            case nn.ReLU() | nn.ReLU6() | nn.SiLU() | nn.GELU():
-                return ACTIVATIONS[layer.name](x)
         return layer.apply({}, {}, x)[0]  # plain jax.numpy

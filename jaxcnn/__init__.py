@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxcnn import nn, ops
+from jaxcnn.compiler import accelerate, explain
 from jaxcnn.errors import JaxcnnError, ShapeError
 from jaxcnn.ops.primitive import backend
 
@@ -17,10 +18,12 @@ if TYPE_CHECKING:
 __all__ = [
     "JaxcnnError",
     "ShapeError",
+    "accelerate",
     "analysis",
     "backend",
     "data",
     "evaluate",
+    "explain",
     "fit",
     "load",
     "models",

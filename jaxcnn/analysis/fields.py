@@ -11,15 +11,12 @@ import numpy as np
 from jax.extend import core
 
 from jaxcnn.analysis.programs import body_of, mark_of
+from jaxcnn.compiler.graph import ELEMENTWISE
 from jaxcnn.window import Shape
 
 Field = Shape | Literal["whole input", "unknown"]
 Stride = tuple[float, ...] | None
 
-_CELLWISE = """acos add add_any and asin asinh atan atan2 cbrt ceil clamp complex conj convert_element_type
-copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p
-logistic lt max min mul name ne neg not or pow real reduce_precision rem round rsqrt select_n sign sin sinh
-abs sqrt square stop_gradient sub tan tanh xor"""
 _REDUCING = "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum"
 # For each primitive that only moves cells, how many of its operands are data. The rest are indices.
 _MOVING = {"concatenate": None, "stack": None, "pad": 2, "dynamic_update_slice": 2} | dict.fromkeys(
@@ -59,9 +56,12 @@ class _Reach:
 _Value = _Reach | Callable[[], Any] | None
 
 
-def receptive_fields(program: core.ClosedJaxpr) -> dict[int, tuple[Field, Stride]]:
-    """By layer number, the field and the total stride. The program's first argument is the input."""
-    shape = program.in_avals[0].shape
+def receptive_fields(program: core.ClosedJaxpr, inputs: int, shape: Shape) -> dict[int, tuple[Field, Stride]]:
+    """By layer number, the field and the total stride.
+
+    The program's first arguments are its `inputs`. Those of this `shape` count as one image, and the rest as
+    weights.
+    """
     sizes = shape[1:-1]
     cells = np.moveaxis(np.indices(sizes, np.float32), 0, -1)[None, ..., None, :]
     start = _Reach(np.concatenate([-cells, cells], -1), np.array(shape, float))
@@ -70,7 +70,8 @@ def receptive_fields(program: core.ClosedJaxpr) -> dict[int, tuple[Field, Stride
     def note(number: int, value: _Value, output: Shape) -> None:
         found[number] = _describe(value, output, sizes)
 
-    _run(program, [start, *[None] * (len(program.in_avals) - 1)], note)
+    is_image = [i < inputs and t.shape[:-1] == shape[:-1] for i, t in enumerate(program.in_avals)]
+    _run(program, [start if flag else None for flag in is_image], note)
     return found
 
 
@@ -112,7 +113,7 @@ def _step(equation: core.JaxprEqn, operands: list[Any], note: Callable[..., None
         return [functools.partial(lambda i: results()[i], i) for i in range(count)]
     first = next(iter(reached.values()))
     shape, output = _shape(equation.invars[0]), _shape(equation.outvars[0])
-    if name in _CELLWISE.split():
+    if name in ELEMENTWISE:
         return [_union(list(reached.values()))]
     if name in _REDUCING.split():
         axes = tuple(settings["axes"])

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr
 
-from jaxcnn import nn
+from jaxcnn import compiler, nn
 from jaxcnn.analysis.fields import Field, Stride, receptive_fields
 from jaxcnn.analysis.programs import MARK, multiply_adds
 from jaxcnn.analysis.taps import Apply, tapped
@@ -116,9 +116,11 @@ def summary(model: nn.Layer | Trained, input_shape: Example = None, *, depth: in
     weights = jax.eval_shape(model.init, jax.random.key(0), x)
     program, rows = _trace(model, weights, x)
     costs, fields = multiply_adds(program), {}
-    if x.ndim > 2:  # a larger batch has the same fields, and would only cost memory
-        single = program if x.shape[0] == 1 else _trace(model, weights, x.update(shape=(1, *x.shape[1:])))[0]
-        fields = receptive_fields(single)
+    image = max(inputs := jax.tree.leaves(x), key=lambda leaf: (leaf.ndim, leaf.size))
+    if image.ndim > 2:  # a larger batch has the same fields, and would only cost memory
+        one = jax.tree.map(lambda leaf: leaf.update(shape=(1, *leaf.shape[1:])) if leaf.ndim else leaf, x)
+        single = program if image.shape[0] == 1 else _trace(model, weights, one)[0]
+        fields = receptive_fields(single, len(inputs), (1, *image.shape[1:]))
     whole, *layers = (
         dataclasses.replace(row, multiply_adds=costs[number], receptive_field=field, stride=stride)
         for number, row in sorted(rows.items())
@@ -131,7 +133,10 @@ def summary(model: nn.Layer | Trained, input_shape: Example = None, *, depth: in
     return Summary(tuple(layers), whole.parameters, whole.multiply_adds, memory, depth)
 
 
-def _batch_type(example: Example) -> jax.ShapeDtypeStruct:
+def _batch_type(example: Example) -> Any:
+    parts = list(example.values()) if isinstance(example, dict) else example
+    if isinstance(parts, tuple | list) and parts and not any(isinstance(part, Number) for part in parts):
+        return type_of(example)  # several inputs
     shape: Any = getattr(example, "shape", example)
     is_shape = isinstance(shape, tuple | list) and all(isinstance(n, Integral) and int(n) > 0 for n in shape)
     if not is_shape or len(shape) < 2:
@@ -160,7 +165,8 @@ def _trace(model: nn.Layer, weights: Any, x: Any) -> tuple[ClosedJaxpr, dict[int
         return y, state
 
     marked = tapped(model, mark)
-    return jax.make_jaxpr(lambda x, params, state: marked.apply(params, state, x)[0])(x, *weights), rows
+    apply = compiler.as_written(lambda x, params, state: marked.apply(params, state, x)[0], inside_too=True)
+    return jax.make_jaxpr(apply)(x, *weights), rows
 
 
 def _figures(part: LayerSummary | Summary) -> tuple[str, str, str]:

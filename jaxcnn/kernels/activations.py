@@ -5,8 +5,21 @@ import math
 from jaxcnn.kernels.memory import inline
 from jaxcnn.kernels.vector import Vector, nearest_whole, power_of_two, splat, where
 
-ACTIVATIONS = ("identity", "relu", "relu6", "hard_swish", "silu", "gelu")
-IDENTITY, RELU, RELU6, HARD_SWISH, SILU, GELU = range(len(ACTIVATIONS))
+ACTIVATIONS = (
+    "identity",
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "hard_swish",
+    "sigmoid",
+    "tanh",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+)
+IDENTITY, RELU, RELU6, LEAKY_RELU, HARD_SWISH, SIGMOID, TANH, SILU, GELU, GELU_TANH = range(len(ACTIVATIONS))
+LINEAR = math.sqrt(8 / math.pi)  # GELU's tanh form is `x * sigmoid(LINEAR * x + CUBIC * x ** 3)`
+CUBIC = 0.044715 * LINEAR
 LOG_2 = math.log(2)
 LOG_2_HIGH = 355 / 512  # few bits, so that its multiples are exact
 
@@ -39,22 +52,44 @@ def normal_cdf(x: Vector) -> Vector:
 
 
 @inline
-def activate(x: Vector, activation: int) -> Vector:
+def sigmoid(x: Vector) -> Vector:
+    """NaN gives a finite number."""
+    return where(x < -87.0, 0.0, 1.0 / (1.0 + exp(0.0 - x)))
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    """Near zero, where the exponential's form would cancel, by its Taylor series."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return where(s > 0.0625, 1.0 - 2.0 / (1.0 + exp(2.0 * x)), series)
+
+
+@inline
+def activate(x: Vector, activation: int, slope: Vector) -> Vector:
     if activation == RELU:
         return where(x < 0.0, 0.0, x)
     if activation == IDENTITY:
         return x
     if activation == RELU6:
         return clamp(x, splat(0), splat(6))
+    if activation == LEAKY_RELU:
+        return where(x > 0.0, x, x * slope)
     if activation == HARD_SWISH:
         return x * clamp(x * (1 / 6) + 0.5, splat(0), splat(1))
     if activation == SILU:
         return x / (1.0 + exp(0.0 - x))
-    return x * normal_cdf(x)
+    if activation == GELU:
+        return x * normal_cdf(x)
+    if activation == TANH:
+        return tanh(x)
+    if activation == SIGMOID:
+        return where(x == x, sigmoid(x), x)
+    return x * sigmoid(x * (LINEAR + CUBIC * x * x))
 
 
 @inline
-def pull_back(cotangent: Vector, x: Vector, activation: int) -> Vector:
+def pull_back(cotangent: Vector, x: Vector, activation: int, slope: Vector) -> Vector:
     """The cotangent of the activation's input `x`, from that of its output."""
     if activation == RELU:
         return where(x > 0.0, cotangent, 0.0)
@@ -62,9 +97,18 @@ def pull_back(cotangent: Vector, x: Vector, activation: int) -> Vector:
         return cotangent
     if activation == RELU6:
         return where((x > 0.0) & (x < 6.0), cotangent, 0.0)
+    if activation == LEAKY_RELU:
+        return where(x > 0.0, cotangent, cotangent * slope)
     if activation == HARD_SWISH:
         return cotangent * where(x <= -3.0, 0.0, where(x < 3.0, x * (1 / 3) + 0.5, 1.0))
     if activation == SILU:
-        sigmoid = 1.0 / (1.0 + exp(0.0 - x))
-        return cotangent * sigmoid * (1.0 + x * (1.0 - sigmoid))
-    return cotangent * (normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+        gate = 1.0 / (1.0 + exp(0.0 - x))
+        return cotangent * gate * (1.0 + x * (1.0 - gate))
+    if activation == GELU:
+        return cotangent * (normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+    if activation == GELU_TANH:
+        gate = sigmoid(x * (LINEAR + CUBIC * x * x))
+        return cotangent * gate * (1.0 + x * (1.0 - gate) * (LINEAR + 3 * CUBIC * x * x))
+    steepness = 2.0 if activation == TANH else 1.0  # tanh(x) is 2 * sigmoid(2 * x) - 1
+    gate = sigmoid(0.0 - steepness * abs(x))
+    return where(x == x, cotangent * (steepness * steepness) * gate * (1.0 - gate), x)

@@ -104,6 +104,11 @@ def _name(function: Callable[..., Any]) -> str:
     return f"jaxcnn_{function.__name__}_{TARGET}_{_source_digest()}"
 
 
+def name_of(target: str) -> str:
+    """The kernel behind a call's target."""
+    return next(function.__name__ for function in KERNELS if _name(function) == target)
+
+
 @functools.cache
 def _source_digest() -> str:
     sources = sorted(Path(__file__).parent.glob("*.py"))

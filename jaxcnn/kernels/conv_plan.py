@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -31,12 +32,13 @@ def conv(
     window: Window,
     groups: int,
     *,
+    transposed: bool = False,
     expansion: Array | None = None,
     before: Epilogue | None = None,
     after: Epilogue | None = None,
     measure: bool = False,
 ) -> list[Array]:
-    """The convolution, with an epilogue on either side; and if asked, its moments.
+    """The convolution or its transpose, with an epilogue on either side; and if asked, the result's moments.
 
     Before all that, a depthwise one may have an `expansion`: the kernel of a 1×1 convolution.
     """
@@ -45,7 +47,7 @@ def conv(
         expansion = before = None
     (first, first_vectors, _), (last, vectors, residual) = unpack(before), unpack(after)
     operands = [x, expansion, first_vectors, weights, vectors, residual]
-    y, totals, _ = _run(operands, window, groups, False, first, last._replace(measure=measure))
+    y, totals, _ = _run(operands, window, groups, transposed, first, last._replace(measure=measure))
     return [y, *join_moments(totals)] if measure else [y]
 
 
@@ -138,11 +140,12 @@ def _run(
     panel_size = POINTS * spread(slab_inputs * panel_pitch) if use_winograd else plain_size
     slab_size = ceil_div(columns, PANEL) * panel_size
     slab_step = slab_size if boxes.total > 1 else 0
+    rereads = after.affine and after.measure
     plan = Plan(
         source, target, boxes.last(), boxes.total, layout, outputs, columns, blocks, run, len(slabs),
         depthwise, use_winograd, Expansion.of(expanded, channels, columns, source.width.cells, scratch),
         before,
-        after=after._replace(channels=channels, bypass=is_far(shape, outputs)),
+        after=after._replace(channels=channels, bypass=is_far(shape, outputs) and not rereads),
         totals=totals * channels,
         panels=scratch.take(slab_size + (len(slabs) - 1) * slab_step),
         slab_step=slab_step,
@@ -163,4 +166,7 @@ def _run(
     )
     operands = [*map(table, tables), x, expansion if expanded else ABSENT, first_vectors, weights, *others]
     shapes = [shape, (boxes.total, totals, channels), ()]
-    return launch(convolve, plan, operands, shapes, tasks=boxes.total * groups * blocks, scratch=scratch.size)
+    with jax.named_scope("depthwise" if depthwise else "Winograd" if use_winograd else "direct"):
+        return launch(
+            convolve, plan, operands, shapes, tasks=boxes.total * groups * blocks, scratch=scratch.size
+        )

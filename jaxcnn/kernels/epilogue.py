@@ -10,7 +10,7 @@ from jaxcnn.kernels.activations import ACTIVATIONS, IDENTITY, activate, pull_bac
 from jaxcnn.kernels.bridge import ABSENT
 from jaxcnn.kernels.host import LANES
 from jaxcnn.kernels.memory import Floats, inline, routine
-from jaxcnn.kernels.vector import Vector, load, prefetch, splat, store, store_far
+from jaxcnn.kernels.vector import Vector, load, prefetch, splat, store, store_far, where
 
 BLOCK = 16  # rows that are summed in registers
 AHEAD = 1024  # floats, at least, between a prefetch and its load
@@ -25,6 +25,9 @@ class Steps(NamedTuple):
     affine: bool = False
     residual: bool = False
     activation: int = IDENTITY
+    slope: float = 0.0
+    at_zero: float = 0.0
+    at_six: float = 0.0
     undo: bool = False  # the rows are a cotangent, to be taken back through the activation
     measure: bool = False
     discard: bool = False  # only the totals are wanted
@@ -32,21 +35,27 @@ class Steps(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """`activation((x - mean) * gain + bias + residual)`, with one mean, gain and bias per channel."""
+    """`activation((x - mean) * gain + bias + residual)`, with one mean, gain and bias per channel.
+
+    `slope` is a leaky ReLU's. `at_zero` and `at_six`, unless zero, are the derivative at those kinks.
+    """
 
     mean: Array
     gain: Array
     bias: Array
     residual: Array | None
     activation: str
+    slope: float = 0.0
+    at_zero: float = 0.0
+    at_six: float = 0.0
 
 
 def unpack(epilogue: Epilogue | None) -> tuple[Steps, ArrayLike, ArrayLike]:
     """The plan's entry, and the operands `vectors` and `residual`."""
     if epilogue is None:
         return Steps(), ABSENT, ABSENT
-    mean, gain, bias, residual, activation = epilogue
-    steps = Steps(len(mean), True, residual is not None, ACTIVATIONS.index(activation))
+    mean, gain, bias, residual, activation, *settings = epilogue
+    steps = Steps(len(mean), True, residual is not None, ACTIVATIONS.index(activation), *settings)
     return steps, jnp.stack([mean, gain, bias]), ABSENT if residual is None else residual
 
 
@@ -89,6 +98,7 @@ def apply_rows(
     """Write rows through an epilogue. The residual is laid out as the target is."""
     has_residual, activation, bypass, pitch = steps.residual, steps.activation, steps.bypass, steps.channels
     next_source, next_residual = source + ahead(source_pitch), residual + ahead(target_pitch)
+    slope = splat(steps.slope)
     for first in range(0, rows, BLOCK):
         for c in range(0, channels, LANES):
             count, column = channels - c, vectors + c
@@ -104,7 +114,7 @@ def apply_rows(
                 if has_residual:
                     prefetch(next_residual + there)
                     value += load(residual + there, count)
-                store_far(target + there, activate(value, activation), count, bypass)
+                store_far(target + there, activate(value, activation, slope), count, bypass)
 
 
 @routine
@@ -125,6 +135,8 @@ def undo_rows(
     """Take a cotangent back through the activation of `x`'s epilogue, and add to its `SUMS`."""
     has_residual, activation, bypass, pitch = steps.residual, steps.activation, steps.bypass, steps.channels
     next_source, distance, keep = source + ahead(source_pitch), ahead(target_pitch), not steps.discard
+    slope, at_zero, at_six = splat(steps.slope), splat(steps.at_zero), splat(steps.at_six)
+    has_kinks = steps.at_zero != 0 or steps.at_six != 0
     for first in range(0, rows, BLOCK):
         for c in range(0, channels, LANES):
             count, column = channels - c, vectors + c
@@ -144,7 +156,10 @@ def undo_rows(
                     if has_residual:
                         prefetch(residual + (there + distance))
                         before += load(residual + there, count)
-                    value = pull_back(value, before, activation)
+                    outer, value = value, pull_back(value, before, activation, slope)
+                    if has_kinks:
+                        value = where((before == 0.0) & (abs(at_zero) > 0.0), outer * at_zero, value)
+                        value = where((before == 6.0) & (at_six > 0.0), outer * at_six, value)
                     store_far(target + there, value, count, bypass)
                 total += value
                 weighted += value * centred
@@ -211,10 +226,6 @@ def finish(
     seen: int,
 ) -> None:
     """Do what the steps say to some rows. The task has already added `seen` rows to its totals."""
-    if steps.measure:
-        if not seen:
-            start_moments(source, channels, totals, steps.channels)
-        measure_rows(source, source_pitch, rows, channels, totals, steps.channels)
     if steps.undo:
         undo_rows(
             source, source_pitch, target, target_pitch, rows, channels,
@@ -222,5 +233,10 @@ def finish(
         )  # fmt: skip
     elif steps.affine:
         apply_rows(source, source_pitch, target, target_pitch, rows, channels, steps, vectors, residual)
-    elif not steps.discard:
+        source, source_pitch = target, target_pitch
+    if steps.measure:
+        if not seen:
+            start_moments(source, channels, totals, steps.channels)
+        measure_rows(source, source_pitch, rows, channels, totals, steps.channels)
+    if not (steps.undo or steps.affine or steps.discard):
         copy_rows(source, source_pitch, target, target_pitch, rows, channels, steps.bypass)

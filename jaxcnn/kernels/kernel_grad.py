@@ -7,6 +7,7 @@ positions. How that sum is split depends on shapes alone, so the bits do not dep
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -235,7 +236,7 @@ def _run(x: Array, y: Array, window: Window, groups: int, before: Epilogue | Non
         np.arange(tiles * use_winograd) * patches.tile_step,
     )
     shape, tasks = (parts, *window.size, inputs, channels), parts * groups * planes * math.prod(blocks)
-    (partial,) = launch(
-        correlate, plan, [*map(table, tables), x, y, vectors], [shape], tasks=tasks, scratch=scratch.size
-    )
+    with jax.named_scope("depthwise" if depthwise else "Winograd" if use_winograd else "direct"):
+        operands = [*map(table, tables), x, y, vectors]
+        (partial,) = launch(correlate, plan, operands, [shape], tasks=tasks, scratch=scratch.size)
     return sum_rows(partial)

@@ -36,8 +36,9 @@ else:
 
 
 def layout(plan: Any) -> np.dtype:
-    """The struct that holds a named tuple of ints and of other such tuples."""
-    return np.dtype([(name, np.int32 if t in (int, bool) else layout(t)) for name, t in _annotations(plan)])
+    """The struct that holds a named tuple of numbers and of other such tuples."""
+    numbers = {int: np.int32, bool: np.int32, float: np.float32}
+    return np.dtype([(name, numbers.get(t) or layout(t)) for name, t in _annotations(plan)])
 
 
 def _annotations(thing: Any) -> Any:

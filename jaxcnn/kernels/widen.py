@@ -46,9 +46,10 @@ def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> tuple[Ta
     """The width's taps and the weights, `(taps, inputs, pixels * outputs)`, for runs of this many pixels."""
     wide, count = _widened(axis, pixels // axis.period), len(axis.offsets)
     picks = np.full((len(wide.offsets), pixels), count)
+    rows = {offset: row for row, offset in enumerate(wide.offsets)}
     for q in range(pixels // axis.period):
         for tap, (phase, offset) in enumerate(zip(axis.phases, axis.offsets, strict=True)):
-            picks[wide.offsets.index(q * axis.stride + offset), q * axis.period + phase] = tap
+            picks[rows[q * axis.stride + offset], q * axis.period + phase] = tap
     weights = weights.reshape(-1, count, *weights.shape[-2:])
     weights = weights.swapaxes(2, 3) if transposed else weights
     weights = jnp.pad(weights, [(0, 0), (0, 1), (0, 0), (0, 0)])[:, picks]

@@ -16,7 +16,7 @@ from jaxcnn.nn.combinators import kind
 
 Spec = dict[str, Any]
 
-_EXPORTED = [getattr(nn, name) for name in nn.__all__ if name != "Layer"]
+_EXPORTED = [getattr(nn, name) for name in nn.__all__ if name not in ("Layer", "Composite")]
 BUILT_IN: dict[str, type] = {
     kind(cls): cls
     for cls in (*_EXPORTED, GrowTo, Skip)
@@ -96,7 +96,9 @@ def _build(spec: Any, known: Mapping[str, type]) -> nn.Layer:
     if cls in _GROUPS:
         return cls(**_children(settings["layers"], known))
     for key, value in settings.items():
-        as_layer = cls in (nn.Residual, Skip) and value is not None  # so a list there is a Sequential
+        as_layer = (
+            cls in (nn.Residual, nn.FeatureMaps, Skip) and value is not None
+        )  # so a list there is a Sequential
         settings[key] = _build(value, known) if as_layer else _setting(value, known)
     try:
         return cls(**settings)

@@ -1,39 +1,23 @@
 """U-Net, with padded convolutions and BatchNorm. Ronneberger et al., 2015."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax import Array
 
 from jaxcnn import nn
 from jaxcnn.models.blocks import Layers, conv_norm
-from jaxcnn.nn.combinators import Combinator
-from jaxcnn.ops.fusion import Chain
+from jaxcnn.nn.combinators import Around
+from jaxcnn.nn.composite import Run
 
 
-@dataclasses.dataclass(frozen=True)
-class Skip(Combinator):
+class Skip(Around):
     """The input, joined along the channels with the output of `body` cropped to the input's size."""
 
-    body: nn.Sequential
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.body, nn.Sequential):
-            object.__setattr__(self, "body", nn.Sequential(self.body))
-
-    @property
-    def children(self) -> Mapping[str, nn.Layer]:
-        return self.body.children
-
-    def with_children(self, children: Mapping[str, nn.Layer]) -> Self:
-        return type(self)(self.body.with_children(children))
-
-    def connect(self, x: Chain, run: Callable[[str, Chain], Chain]) -> Chain:
-        value = x.value()
+    def connect(self, x: Array, run: Run) -> Array:
         # Halving an odd side rounds up, so doubling it again gives one cell too many.
-        y = self.body.connect(Chain(value), run).value()[:, *map(slice, value.shape[1:-1])]
-        return Chain(jnp.concatenate([value, y], axis=-1))
+        y = self.body.connect(x, run)[:, *map(slice, x.shape[1:-1])]
+        return jnp.concatenate([x, y], axis=-1)
 
 
 def unet(num_classes: int = 2, widths: Sequence[int] = (32, 64, 128, 256)) -> nn.Sequential:

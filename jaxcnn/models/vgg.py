@@ -7,16 +7,16 @@ from jax import Array
 
 from jaxcnn import nn, ops
 from jaxcnn.models.blocks import classifier, numbered
-from jaxcnn.nn.layer import BuiltIn, Tree
+from jaxcnn.nn.layer import Weightless
 
 
 @dataclasses.dataclass(frozen=True)
-class GrowTo(BuiltIn):
+class GrowTo(Weightless):
     """Stretch each spatial axis that is shorter than `size` to that length."""
 
     size: int
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         size = tuple(max(length, self.size) for length in x.shape[1:-1])
         return x if size == x.shape[1:-1] else ops.adaptive_avg_pool(x, size)
 

@@ -15,7 +15,8 @@ from jaxcnn.nn.activations import (
     Tanh,
 )
 from jaxcnn.nn.blocks import Inception, SeparableConv, SqueezeExcite
-from jaxcnn.nn.combinators import Concat, Lambda, Residual, Sequential
+from jaxcnn.nn.combinators import Concat, FeatureMaps, Lambda, Residual, Sequential
+from jaxcnn.nn.composite import Composite
 from jaxcnn.nn.dropout import Dropout, StochasticDepth
 from jaxcnn.nn.layer import Layer, map_layers
 from jaxcnn.nn.linear import Conv, ConvTranspose, Dense, DepthwiseConv
@@ -43,12 +44,14 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "BlurPool",
+    "Composite",
     "Concat",
     "Conv",
     "ConvTranspose",
     "Dense",
     "DepthwiseConv",
     "Dropout",
+    "FeatureMaps",
     "Flatten",
     "GlobalAvgPool",
     "GlobalMaxPool",

@@ -1,33 +1,32 @@
 """Well-known arrangements of layers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
-import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxcnn.checks import check_count
 from jaxcnn.nn.activations import ReLU, Sigmoid
-from jaxcnn.nn.combinators import Combinator, Concat, Sequential
+from jaxcnn.nn.combinators import Concat, Sequential
+from jaxcnn.nn.composite import Composite, Run
 from jaxcnn.nn.initialisers import Initialiser
-from jaxcnn.nn.layer import BuiltIn, Layer, Tree, require
+from jaxcnn.nn.layer import Example, Layer, Tree, require, single
 from jaxcnn.nn.linear import Conv, Dense, DepthwiseConv
 from jaxcnn.nn.normalisation import BatchNorm
 from jaxcnn.nn.pooling import GlobalAvgPool, MaxPool
-from jaxcnn.ops.fusion import Chain
 from jaxcnn.ops.operands import check_channels
 from jaxcnn.window import Padding, PerAxis, per_axis
 
 
-class _Recipe(Combinator):
+class _Recipe(Composite):
     """Settings that stand for a `Sequential` or a `Concat`. Replacing a child leaves that plain layer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.expand()  # the parts check their settings
 
-    def expand(self) -> Combinator:
+    def expand(self) -> Composite:
         """The layer that these settings describe."""
         raise NotImplementedError
 
@@ -38,7 +37,7 @@ class _Recipe(Combinator):
     def with_children(self, children: Mapping[str, Layer]) -> Any:
         return self if children == self.children else self.expand().with_children(children)
 
-    def connect(self, x: Chain, run: Callable[[str, Chain], Chain]) -> Chain:
+    def connect(self, x: Tree, run: Run) -> Tree:
         return self.expand().connect(x, run)
 
 
@@ -57,7 +56,7 @@ class SeparableConv(_Recipe):
     use_bias: bool = True
     kernel_init: str | Initialiser = "he_uniform"
 
-    def expand(self) -> Combinator:
+    def expand(self) -> Composite:
         # No activation follows the first half, so it keeps the variance as it is.
         settings: dict[str, Any] = vars(self) | {"use_bias": False, "kernel_init": "lecun_uniform"}
         pointwise = Conv(settings.pop("features"), 1, use_bias=self.use_bias, kernel_init=self.kernel_init)
@@ -87,7 +86,7 @@ class Inception(_Recipe):
     norm: Layer | None = dataclasses.field(default_factory=BatchNorm)
     activation: Layer = dataclasses.field(default_factory=ReLU)
 
-    def expand(self) -> Combinator:
+    def expand(self) -> Composite:
         def unit(features: int, window: int = 1) -> list[Layer]:
             norm = [] if self.norm is None else [self.norm]
             return [Conv(features, window, use_bias=not norm), *norm, self.activation]
@@ -102,7 +101,7 @@ class Inception(_Recipe):
 
 
 @dataclasses.dataclass(frozen=True)
-class SqueezeExcite(BuiltIn):
+class SqueezeExcite(Composite):
     """Scale each channel by `gate(expand(activation(reduce(mean of each channel))))`.
 
     `reduce` is a `Dense` layer to `hidden` features, by default a quarter of the channels, and `expand` is
@@ -117,23 +116,15 @@ class SqueezeExcite(BuiltIn):
     def __post_init__(self) -> None:
         self._weigher(1)  # the parts check their settings
 
-    @property
-    def children(self) -> Mapping[str, Layer]:
-        return {"activation": self.activation, "gate": self.gate}
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
+        return self._weigher(single(x).shape[-1]).init(key, x)
 
-    def with_children(self, children: Mapping[str, Layer]) -> Self:
-        return dataclasses.replace(self, activation=children["activation"], gate=children["gate"])
-
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
-        return self._weigher(x.shape[-1]).create(key, x)
-
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
-        value = x.value()
-        check_channels(value.shape, require(params, "reduce")[0]["kernel"].shape[0])
-        weights, state = self._weigher(value.shape[-1]).apply(params, state, value, train=train, key=key)
-        return Chain(value).scale(weights), state
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
+        check_channels(single(x).shape, require(params, "reduce")[0]["kernel"].shape[0])
+        weights, state = self._weigher(x.shape[-1]).apply(params, state, x, train=train, key=key)
+        return x * lax.expand_dims(weights, range(1, x.ndim - 1)), state
 
     def _weigher(self, channels: int) -> Sequential:
         hidden = max(channels // 4, 1) if self.hidden is None else self.hidden

@@ -9,17 +9,15 @@ from jax import Array
 
 from jaxcnn.checks import check_range, is_off
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.nn.layer import BuiltIn, Tree
-from jaxcnn.ops.fusion import Chain
+from jaxcnn.nn.layer import Layer, Tree
 from jaxcnn.window import Shape
 
 
 @dataclasses.dataclass(frozen=True)
-class Dropout(BuiltIn):
+class Dropout(Layer):
     """In training, zero each value with probability `rate` and scale the rest to keep the mean."""
 
     rate: float = 0.5
-    random = True
 
     def __post_init__(self) -> None:
         check_range("rate", self.rate, 0, 1)
@@ -28,18 +26,21 @@ class Dropout(BuiltIn):
         """The shape of the independent draws."""
         return shape
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
         if not train or is_off(self.rate):
             return x, state
         if key is None:
             raise JaxcnnError(f"{type(self).__name__} is random in training. Pass key=jax.random.key(...).")
-        value = x.value()
+        arrays, structure = jax.tree.flatten(x)
+        keys = [key] if len(arrays) == 1 else list(jax.random.split(key, len(arrays)))
+        return jax.tree.unflatten(structure, map(self._drop, arrays, keys)), state
+
+    def _drop(self, x: Array, key: Array) -> Array:
         keep = 1 - jnp.asarray(self.rate, jnp.float32)
-        kept = _uniform(key, self.mask_shape(value.shape)) < keep
-        scaled = (value / jnp.where(keep > 0, keep, 1)).astype(jnp.result_type(value, float))
-        return Chain(jnp.where(kept, scaled, 0)), state
+        scaled = (x / jnp.where(keep > 0, keep, 1)).astype(jnp.result_type(x, float))
+        return jnp.where(_uniform(key, self.mask_shape(x.shape)) < keep, scaled, 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,16 +11,13 @@ from jaxcnn import ops
 from jaxcnn.checks import check_count
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.initialisers import Initialiser, initialise, initialiser
-from jaxcnn.nn.layer import BuiltIn, Tree, require
-from jaxcnn.ops.convolution import MATRIX_PRODUCT, Convolution, flipped, with_padding
-from jaxcnn.ops.fusion import Chain
-from jaxcnn.ops.operands import floating
-from jaxcnn.ops.pointwise import per_channel
+from jaxcnn.nn.layer import Example, Layer, Tree, lists_to_tuples, require, single
+from jaxcnn.ops.operands import floating, per_channel, spread
 from jaxcnn.window import Padding, PerAxis, Shape, per_axis, spatial_shape
 
 
 @dataclasses.dataclass(frozen=True)
-class Weighted(BuiltIn):
+class Weighted(Layer):
     """A layer with a kernel and, unless `use_bias` is false, a bias. It computes in its input's dtype."""
 
     features: int
@@ -29,7 +26,7 @@ class Weighted(BuiltIn):
     kernel_init: str | Initialiser = "he_uniform"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        lists_to_tuples(self)
         check_count("features", self.features)
         initialiser(self.kernel_init)
 
@@ -37,20 +34,22 @@ class Weighted(BuiltIn):
         """The kernel's shape for an input of this shape."""
         raise NotImplementedError
 
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+    def multiply(self, x: Array, kernel: Array) -> Array:
+        """The output without its bias."""
+        raise NotImplementedError
+
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
         bias = {"bias": jnp.zeros(self.features, jnp.float32)} if self.use_bias else {}
-        return {"kernel": initialise(self.kernel_init, key, self.kernel_shape(x.shape)), **bias}, {}
+        return {"kernel": initialise(self.kernel_init, key, self.kernel_shape(single(x).shape)), **bias}, {}
 
-    def operands(self, params: Tree, x: Array) -> tuple[Array, Array]:
-        """The input and the kernel in one dtype."""
-        (x,) = floating(x)
-        return x, jnp.asarray(require(params, "kernel")[0], x.dtype)
-
-    def biased(self, params: Tree, y: Chain) -> Chain:
-        """The output with its bias."""
-        if not self.use_bias:
-            return y
-        return dataclasses.replace(y, bias=per_channel(y.type, bias=require(params, "bias")[0])[0])
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
+        (x,) = floating(single(x))
+        y = self.multiply(x, jnp.asarray(require(params, "kernel")[0], x.dtype))
+        if self.use_bias:
+            y += spread(*per_channel(y, bias=require(params, "bias")[0]), y.ndim).astype(y.dtype)
+        return y, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +74,10 @@ class _Sliding(Weighted):
             )
         return *window, shape[-1] // self.groups, self.features
 
+    @property
+    def _geometry(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Conv(_Sliding):
@@ -83,15 +86,8 @@ class Conv(_Sliding):
     pad_mode: str = "zeros"
     flip: bool = False
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
-        (kernel,) = require(params, "kernel")
-        op = Convolution.over(x.shape, kernel.shape, self.stride, self.padding, self.dilation, self.groups)
-        if self.pad_mode != "zeros":
-            op, padded = with_padding(op, x.value(), self.pad_mode)
-            x = Chain(padded)
-        return self.biased(params, x.convolve(op, flipped(kernel) if self.flip else kernel, train)), state
+    def multiply(self, x: Array, kernel: Array) -> Array:
+        return ops.conv(x, kernel, **self._geometry, pad_mode=self.pad_mode, flip=self.flip)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,9 +96,9 @@ class ConvTranspose(_Sliding):
 
     output_padding: PerAxis = 0
 
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
         # Drawn as a convolution's kernel, so that the initialiser sees which side is the input.
-        params, state = super().create(key, x)
+        params, state = super().init(key, x)
         *window, inputs, _ = params["kernel"].shape
         kernel = params["kernel"].reshape(*window, inputs, self.groups, -1).swapaxes(-1, -3)
         if isinstance(self.kernel_init, str) and self.kernel_init not in ops.filters.NAMES:
@@ -110,16 +106,12 @@ class ConvTranspose(_Sliding):
             kernel *= math.prod(map(min, window, per_axis("stride", self.stride, len(window)))) ** 0.5
         return params | {"kernel": kernel.reshape(*window, -1, x.shape[-1])}, state
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
-        names = "stride", "padding", "output_padding", "dilation", "groups"
-        y = ops.conv_transpose(*self.operands(params, x.value()), **{n: getattr(self, n) for n in names})
-        return self.biased(params, Chain(y)), state
+    def multiply(self, x: Array, kernel: Array) -> Array:
+        return ops.conv_transpose(x, kernel, **self._geometry, output_padding=self.output_padding)
 
 
 @dataclasses.dataclass(frozen=True)
-class DepthwiseConv(BuiltIn):
+class DepthwiseConv(Layer):
     """A `Conv` with a group per input channel, which gives each channel `multiplier` filters of its own."""
 
     window: PerAxis
@@ -133,18 +125,18 @@ class DepthwiseConv(BuiltIn):
     kernel_init: str | Initialiser = "he_uniform"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        lists_to_tuples(self)
         check_count("multiplier", self.multiplier)
         initialiser(self.kernel_init)
 
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
-        return self._conv(x.shape[-1]).create(key, x)
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
+        return self._conv(single(x).shape[-1]).init(key, x)
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
         channels = require(params, "kernel")[0].shape[-1] // self.multiplier
-        return self._conv(channels).extend(params, state, x, train, key)
+        return self._conv(channels).apply(params, state, x)
 
     def _conv(self, channels: int) -> Conv:
         settings = dict(vars(self))
@@ -161,15 +153,10 @@ class Dense(Weighted):
     def kernel_shape(self, shape: Shape) -> Shape:
         return shape[-1], self.features
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
-        (kernel,) = require(params, "kernel")
+    def multiply(self, x: Array, kernel: Array) -> Array:
         if x.shape[-1] != kernel.shape[0]:
             raise ShapeError(
                 f"got shape {x.shape} but needs a last axis of size {kernel.shape[0]}. Use inputs of the "
                 "size that init saw, or nn.GlobalAvgPool in place of nn.Flatten to take any size."
             )
-        if len(x.shape) != 2:
-            return self.biased(params, Chain(jnp.matmul(*self.operands(params, x.value())))), state
-        return self.biased(params, x.convolve(MATRIX_PRODUCT, kernel, train)), state
+        return x @ kernel

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +12,13 @@ from jax import Array
 from jaxcnn import ops
 from jaxcnn.checks import check_count, check_range
 from jaxcnn.errors import ShapeError
-from jaxcnn.nn.layer import BuiltIn, Tree, require
-from jaxcnn.ops.fusion import Chain
+from jaxcnn.nn.layer import Example, Layer, Tree, Weightless, require, single
+from jaxcnn.ops.normalisation import normalise_by_batch
+from jaxcnn.ops.operands import per_channel, spread
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BatchNorm(BuiltIn):
+class BatchNorm(Layer):
     """Normalise each channel: by the batch's statistics in training, by running ones otherwise.
 
     Args:
@@ -35,23 +38,23 @@ class BatchNorm(BuiltIn):
         check_range("decay", self.decay, 0, 1)
         check_range("eps", self.eps, 0, math.inf)
 
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
         return _filled(x, scale=self.scale_init, bias=0), _filled(x, mean=0, variance=1)
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
         scale, bias = require(params, "scale", "bias")
         mean, variance = require(state, "mean", "variance")
-        count = math.prod(x.shape[:-1])
-        if not train or self.frozen or count == 0:
-            return x.normalise(mean, variance, scale, bias, self.eps), state
+        count = math.prod(single(x).shape[:-1])
+        if not train or self.frozen or isinstance(state, _Held) or count == 0:
+            return ops.batch_norm(x, scale, bias, mean, variance, eps=self.eps), state
         if count == 1:
             raise ShapeError(
                 f"got shape {x.shape}, one value per channel, but needs two or more to train. "
                 "Use a larger batch, or BatchNorm(frozen=True)."
             )
-        y, batch_mean, batch_variance = x.normalise_by_batch(scale, bias, self.eps)
+        y, batch_mean, batch_variance = normalise_by_batch(x, scale, bias, self.eps)
 
         def blend(running: Array, batch: Array) -> Array:
             return (self.decay * running + (1 - self.decay) * batch).astype(running.dtype)
@@ -60,14 +63,43 @@ class BatchNorm(BuiltIn):
         return y, {"mean": blend(mean, batch_mean), "variance": blend(variance, unbiased)}
 
 
+class _Held(dict[str, Any]):
+    """The state of a BatchNorm that must not update it. As part of the state, the mark reaches any layer."""
+
+
+jax.tree_util.register_pytree_node(_Held, lambda held: ([dict(held)], None), lambda _, parts: _Held(*parts))
+
+
+def hold_statistics(state: Tree, is_frozen: Callable[[str], bool]) -> Tree:
+    """A state under which each BatchNorm whose path `is_frozen` acts as a frozen one, wherever it lies."""
+
+    def is_statistics(node: Any) -> bool:
+        return isinstance(node, dict) and node.keys() == {"mean", "variance"}
+
+    def hold(path: Any, node: Any) -> Any:
+        frozen = is_statistics(node) and is_frozen(jax.tree_util.keystr(path, simple=True, separator="/"))
+        return _Held(node) if frozen else node
+
+    return jax.tree.map_with_path(hold, state, is_leaf=is_statistics)
+
+
+def release_statistics(state: Tree) -> Tree:
+    """The state without the marks of `hold_statistics`."""
+
+    def is_held(node: Any) -> bool:
+        return isinstance(node, _Held)
+
+    return jax.tree.map(lambda node: dict(node) if is_held(node) else node, state, is_leaf=is_held)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _PerExample(BuiltIn):
+class _PerExample(Layer):
     eps: float = 1e-5
 
     def __post_init__(self) -> None:
         check_range("eps", self.eps, 0, math.inf)
 
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
         return _filled(x, scale=1, bias=0), {}
 
 
@@ -81,22 +113,24 @@ class GroupNorm(_PerExample):
         super().__post_init__()
         check_count("groups", self.groups)
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
         scale, bias = require(params, "scale", "bias")
-        return x.normalise_by_group(scale, bias, self.groups, self.eps), state
+        return ops.group_norm(single(x), scale, bias, groups=self.groups, eps=self.eps), state
 
 
 class LayerNorm(_PerExample):
     """Normalise the channels of each cell; see `ops.layer_norm`."""
 
-    def compute(self, params: Tree, x: Array) -> Array:
-        return ops.layer_norm(x, *require(params, "scale", "bias"), eps=self.eps)
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
+        return ops.layer_norm(single(x), *require(params, "scale", "bias"), eps=self.eps), state
 
 
 @dataclasses.dataclass(frozen=True)
-class LocalResponseNorm(BuiltIn):
+class LocalResponseNorm(Weightless):
     """Damp each channel by the energy of its neighbours; see `ops.local_response_norm`."""
 
     size: int = 5
@@ -105,24 +139,25 @@ class LocalResponseNorm(BuiltIn):
     beta: float = 0.75
     k: float = 1.0
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.local_response_norm(x, **vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
-class LayerScale(BuiltIn):
+class LayerScale(Layer):
     """A learnt `scale` for each channel. Starting small, it starts a residual block near the identity."""
 
     scale_init: float = 1e-6
 
-    def create(self, key: Array, x: jax.ShapeDtypeStruct) -> tuple[Tree, Tree]:
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
         return _filled(x, scale=self.scale_init), {}
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
-        return x.scale(*require(params, "scale")), state
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
+        (scale,) = per_channel(single(x), scale=require(params, "scale")[0])
+        return x * spread(scale, x.ndim).astype(jnp.result_type(x, float)), state
 
 
-def _filled(x: jax.ShapeDtypeStruct, **values: float) -> Tree:
-    return {name: jnp.full(x.shape[-1], value, jnp.float32) for name, value in values.items()}
+def _filled(x: Example, **values: float) -> Tree:
+    return {name: jnp.full(single(x).shape[-1], value, jnp.float32) for name, value in values.items()}

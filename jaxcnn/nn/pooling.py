@@ -6,14 +6,12 @@ import math
 from jax import Array
 
 from jaxcnn import ops
-from jaxcnn.nn.layer import BuiltIn, Tree
-from jaxcnn.ops.fusion import Chain
-from jaxcnn.ops.pooling import pool_window
+from jaxcnn.nn.layer import Weightless
 from jaxcnn.window import Padding, PerAxis
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pool(BuiltIn):
+class _Pool(Weightless):
     window: PerAxis
     _: dataclasses.KW_ONLY
     stride: PerAxis | None = None
@@ -25,10 +23,8 @@ class _Pool(BuiltIn):
 class MaxPool(_Pool):
     """The largest value in each window; see `ops.max_pool`."""
 
-    def extend(
-        self, params: Tree, state: Tree, x: Chain, train: bool, key: Array | None
-    ) -> tuple[Chain, Tree]:
-        return Chain(x.max_pool(pool_window(x.shape, **dataclasses.asdict(self)))), state
+    def __call__(self, x: Array) -> Array:
+        return ops.max_pool(x, **dataclasses.asdict(self))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,60 +33,60 @@ class AvgPool(_Pool):
 
     count_include_pad: bool = False
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.avg_pool(x, **dataclasses.asdict(self))
 
 
 @dataclasses.dataclass(frozen=True)
-class GlobalAvgPool(BuiltIn):
+class GlobalAvgPool(Weightless):
     """The mean of each channel: `(batch, *spatial, channels)` to `(batch, channels)`."""
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.global_avg_pool(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class GlobalMaxPool(BuiltIn):
+class GlobalMaxPool(Weightless):
     """The largest value of each channel: `(batch, *spatial, channels)` to `(batch, channels)`."""
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.global_max_pool(x)
 
 
 @dataclasses.dataclass(frozen=True)
-class AdaptiveAvgPool(BuiltIn):
+class AdaptiveAvgPool(Weightless):
     """Average down to a fixed spatial `size`; see `ops.adaptive_avg_pool`."""
 
     size: PerAxis
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.adaptive_avg_pool(x, self.size)
 
 
 @dataclasses.dataclass(frozen=True)
-class AdaptiveMaxPool(BuiltIn):
+class AdaptiveMaxPool(Weightless):
     """Take maxima down to a fixed spatial `size`; see `ops.adaptive_max_pool`."""
 
     size: PerAxis
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.adaptive_max_pool(x, self.size)
 
 
 @dataclasses.dataclass(frozen=True)
-class SpatialPyramidPool(BuiltIn):
+class SpatialPyramidPool(Weightless):
     """One row of fixed length per example, whatever its size; see `ops.spatial_pyramid_pool`."""
 
     levels: tuple[PerAxis, ...] = (1, 2, 4)
     _: dataclasses.KW_ONLY
     mode: str = "max"
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.spatial_pyramid_pool(x, **vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
-class BlurPool(BuiltIn):
+class BlurPool(Weightless):
     """Blur, then subsample; see `ops.blur_pool`."""
 
     window: PerAxis = 3
@@ -98,12 +94,12 @@ class BlurPool(BuiltIn):
     stride: PerAxis = 2
     pad_mode: str = "reflect"
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.blur_pool(x, **vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
-class Upsample(BuiltIn):
+class Upsample(Weightless):
     """Enlarge by `factor`, or to `size`; see `ops.upsample`."""
 
     factor: PerAxis = 2
@@ -112,13 +108,13 @@ class Upsample(BuiltIn):
     method: str = "nearest"
     align_corners: bool = False
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return ops.upsample(x, **vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
-class Flatten(BuiltIn):
+class Flatten(Weightless):
     """One row per example."""
 
-    def compute(self, params: Tree, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))

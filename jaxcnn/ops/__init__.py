@@ -9,8 +9,8 @@ from jaxcnn.ops.adaptive import (
     spatial_pyramid_pool,
 )
 from jaxcnn.ops.convolution import conv, conv_transpose
-from jaxcnn.ops.normalisation import group_norm, layer_norm, local_response_norm
-from jaxcnn.ops.pointwise import batch_norm, moments
+from jaxcnn.ops.moments import moments
+from jaxcnn.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm
 from jaxcnn.ops.pooling import avg_pool, max_pool
 from jaxcnn.ops.recurrent import lstm
 from jaxcnn.ops.resampling import blur_pool, upsample

@@ -61,6 +61,13 @@ def flipped(kernel: Array) -> Array:
     return jnp.flip(kernel, range(kernel.ndim - 2))
 
 
+def regrouped(kernel: Array, groups: int) -> Array:
+    """A kernel `(*window, groups * a, b)` as `(*window, a, groups * b)`, with each group's weights kept."""
+    *window, rows, columns = kernel.shape
+    split = kernel.reshape(*window, groups, rows // groups, columns)
+    return split.swapaxes(-2, -3).reshape(*window, rows // groups, groups * columns)
+
+
 def with_padding(op: "Convolution", x: Array, mode: Any) -> tuple["Convolution", Array]:
     """An op and its input that give what `op` would if it padded in one of `PAD_MODES`."""
     if mode not in PAD_MODES:
@@ -143,6 +150,7 @@ class Convolution(Op):
     window: Window
     groups: int
     solve_for: int = OUTPUT
+    precision: Any = None  # lax's; the kernels always have float32's
 
     @classmethod
     def over(
@@ -157,10 +165,18 @@ class Convolution(Op):
     def roles(self) -> tuple[int, int]:
         return {OUTPUT: (INPUT, KERNEL), INPUT: (OUTPUT, KERNEL), KERNEL: (INPUT, OUTPUT)}[self.solve_for]
 
-    def feeds(self, other: "Convolution", kernel: Shape) -> bool:
-        """Whether this is a 1×1 convolution, and the other, with a kernel of that shape, a depthwise one."""
-        is_depthwise = kernel[-2] == 1 < other.groups == kernel[-1]
-        return is_depthwise and self == Convolution(Window.over(self.window.input, 1, 1, 0, 1), 1)
+    @property
+    def stages(self) -> list[str]:
+        name = f"{'×'.join(map(str, self.window.size))} convolution" if self.window.size else "dense product"
+        return [
+            {OUTPUT: name, INPUT: f"transposed {name}", KERNEL: f"kernel gradient of {name}"}[self.solve_for]
+        ]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it mixes the channels of each cell, and does no more."""
+        plain = Window.over(self.window.input, 1, 1, 0, 1)
+        return (self.window, self.groups, self.solve_for) == (plain, 1, OUTPUT)
 
     def define(self, *args: Array) -> Arrays:
         return [self._convolve(args[0], args[1], canonical=False)]
@@ -200,7 +216,7 @@ class Convolution(Op):
         window, groups = self.window, self.groups
         if not window.size:
             formulas = {OUTPUT: "ni,io->no", INPUT: "no,io->ni", KERNEL: "ni,no->io"}
-            return jnp.einsum(formulas[self.solve_for], a, b)
+            return jnp.einsum(formulas[self.solve_for], a, b, precision=self.precision)
         space, last = tuple(range(1, a.ndim - 1)), a.ndim - 1
         # A layout lists the axes that serve as batch (or output feature), as feature, and as space.
         image, weights = (0, last, *space), (last, last - 1, *range(last - 1))
@@ -213,9 +229,13 @@ class Convolution(Op):
             settings = {"window_strides": window.stride, "padding": window.padding}
             settings |= {"rhs_dilation": window.dilation, "feature_group_count": groups}
         elif self.solve_for == INPUT:
-            inputs, outputs = b.shape[-2], b.shape[-1] // groups
-            b = flipped(b).reshape(*window.size, inputs, groups, outputs)
-            b = b.swapaxes(-1, -3).reshape(*window.size, outputs, groups * inputs)
+            # XLA finds cuDNN's backward kernel only if the operand is the reverse itself, with the
+            # features swapped by the layout.
+            b = b if groups == 1 else regrouped(b.swapaxes(-1, -2), groups).swapaxes(-1, -2)
+            if canonical:
+                b = flipped(b).swapaxes(-1, -2)
+            else:
+                b, layouts = flipped(b), (image, (last - 1, last, *range(last - 1)), image)
             padding = [(span - 1 - low, n + low - reach) for n, span, low, reach in axes]
             settings = {"window_strides": (1,) * len(space), "padding": padding}
             settings |= {"lhs_dilation": window.stride, "rhs_dilation": window.dilation}
@@ -225,6 +245,7 @@ class Convolution(Op):
             padding = [(low, reach + span - 1 - n - low) for n, span, low, reach in axes]
             settings = {"window_strides": window.dilation, "padding": padding}
             settings |= {"rhs_dilation": window.stride, "batch_group_count": groups}
+        settings["precision"] = self.precision
         if not canonical or self.solve_for != KERNEL or math.prod(a.shape) == 0:
             return lax.conv_general_dilated(
                 a, b, dimension_numbers=lax.ConvDimensionNumbers(*layouts), **settings

@@ -1,84 +1,177 @@
-"""The ops that do a convolution and its neighbouring steps in one kernel."""
+"""Convolutions together with their neighbours, in as few passes over memory as the kernels allow."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import Convolution
+from jaxcnn.ops.convolution import INPUT, OUTPUT, Convolution
+from jaxcnn.ops.epilogue import Epilogue
 from jaxcnn.ops.gradient import OpWithGradient
-from jaxcnn.ops.pointwise import Moments, Pointwise
+from jaxcnn.ops.moments import Moments
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
 
 
-@dataclasses.dataclass(frozen=True)
-class Stages(Op):
-    """A `Convolution` and its `Pointwise` in one pass, perhaps after another pair whose first `feeds` it.
+class Stage(NamedTuple):
+    """An op that takes the last stage's result, and then `count` arguments of its own."""
 
-    Each op takes the last one's result and its count of further arguments. Differentiation takes them apart,
-    since it needs the arrays between them.
+    op: Any
+    count: int  # type: ignore[assignment]
+    depthwise: bool = False
+
+
+def _with_arguments(stages: Sequence[Stage | None], args: Arrays) -> list[list[Array]]:
+    rest = iter(args[1:])
+    return [list(itertools.islice(rest, stage.count if stage else 0)) for stage in stages]
+
+
+def _names(stages: Sequence[Stage | None]) -> list[str]:
+    return [name for stage in stages if stage for name in stage.op.stages]
+
+
+def _in_turn(stages: Sequence[Stage | None], args: Arrays) -> Arrays:
+    results = args[:1]
+    for stage, own in zip(stages, _with_arguments(stages, args), strict=True):
+        if stage and isinstance(stage.op, Moments):
+            results = [results[0], *stage.op(results[0])]
+        elif stage:
+            results = stage.op(results[0], *own)
+    return results
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline(Op):
+    """Convolutions and epilogues in a row, whose arrays nothing else needs; and perhaps the last's moments.
+
+    Without a gradient, an epilogue is best applied as the convolution before it writes. A gradient needs the
+    array before an activation but not the one after, so there the next convolution applies it as it reads.
     """
 
-    ops: tuple[Any, ...]
-    counts: tuple[int, ...]
+    parts: tuple[Stage, ...]
+
+    @property
+    def stages(self) -> list[str]:
+        return _names(self.parts)
 
     def define(self, *args: Array) -> Arrays:
-        return functools.reduce(lambda x, stage: stage[0].define(x[0], *stage[1]), self._paired(args), args)
-
-    def differentiable(self, *args: Array) -> Arrays:
-        return functools.reduce(lambda x, stage: stage[0](x[0], *stage[1]), self._paired(args), args)
+        return _in_turn(self.parts, args)
 
     def kernel(self, *args: Array) -> Arrays:
-        *first, (conv, (kernel,)), (pointwise, rest) = self._paired(args)
-        options: dict[str, Any] = {"after": pointwise.epilogue(*rest)}
-        if first:
-            (_, (expansion,)), (pointwise, rest) = first
-            options |= {"expansion": expansion, "before": pointwise.epilogue(*rest)}
-        return kernels.conv(args[0], kernel, conv.window, conv.groups, **options)
+        return _in_turn(self.passes(gradient=False), args)
 
-    def _paired(self, args: Arrays) -> list[tuple[Any, Arrays]]:
-        rest = iter(args[1:])
-        return [(op, list(itertools.islice(rest, n))) for op, n in zip(self.ops, self.counts, strict=True)]
+    def differentiable(self, *args: Array) -> Arrays:
+        return _in_turn(self.passes(gradient=True), args)
+
+    def simplest(self) -> Op:
+        """This op, or its one pass if that serves with a gradient and without."""
+        passes = self.passes(gradient=False)
+        return passes[0].op if len(passes) == 1 and passes == self.passes(gradient=True) else self
+
+    def passes(self, gradient: bool) -> list[Stage]:
+        """The stages, grouped into an op for each pass over memory."""
+        stages, passes = list(self.parts), []
+
+        def take(wanted: Any) -> Stage | None:
+            return stages.pop(0) if stages and wanted(stages[0].op) else None
+
+        def precedes(op: Op) -> bool:
+            return len(stages) > 1 and can_precede(op, stages[1].op)
+
+        def follows(op: Any) -> bool:
+            return can_follow(op) and not (gradient and (precedes(op) or not op.only_adds))
+
+        while stages:
+            before, conv = take(precedes), stages.pop(0)
+            if not isinstance(conv.op, Convolution):
+                passes.append(conv)
+                continue
+            after, measure, expansion = take(follows), take(lambda op: isinstance(op, Moments)), None
+            if not (gradient or before) and stages and after and _expands(conv.op, after.op, stages[0]):
+                expansion, before, conv = conv, after, stages.pop(0)
+                after, measure = take(follows), take(lambda op: isinstance(op, Moments))
+            parts = expansion, before, conv, after, measure
+            passes.append(Stage(Pass(*parts), sum(part.count for part in parts if part)))
+        return passes
+
+
+def can_precede(op: Op, conv: Op) -> bool:
+    """Whether a convolution can apply this op as it reads."""
+    is_forward = isinstance(conv, Convolution) and conv.solve_for == OUTPUT
+    return is_forward and can_follow(op) and not op.residual  # type: ignore[attr-defined]
+
+
+def can_follow(op: Op) -> bool:
+    """Whether a convolution can apply this op as it writes."""
+    return isinstance(op, Epilogue) and not (op.per_example or op.pool)
+
+
+def _expands(conv: Convolution, between: Epilogue, later: Stage) -> bool:
+    return conv.is_pointwise and can_precede(between, later.op) and later.depthwise
 
 
 @dataclasses.dataclass(frozen=True)
-class PointwiseAndConvolution(OpWithGradient):
-    """(x, kernel, the pointwise op's vectors) -> conv(pointwise(x)); if `measure`, its moments are notes."""
+class Pass(OpWithGradient):
+    """One call of the convolution kernel. The results are its output and, with `measure`, its moments.
 
-    pointwise: Pointwise | None
-    conv: Convolution
-    measure: bool
+    A depthwise convolution may start with a 1×1 `expansion`. The gradient is for a pass that has none, and
+    whose `after` only adds.
+    """
+
+    expansion: Stage | None
+    before: Stage | None
+    conv: Stage
+    after: Stage | None
+    measure: Stage | None
+
+    @property
+    def parts(self) -> list[Stage | None]:
+        return [self.expansion, self.before, self.conv, self.after, self.measure]
+
+    @property
+    def stages(self) -> list[str]:
+        return _names(self.parts)
 
     def define(self, *args: Array) -> Arrays:
-        (y,) = self.differentiable(*args)
-        return [y, *Moments().define(y)] if self.measure else [y]
-
-    def differentiable(self, *args: Array) -> Arrays:
-        x, kernel, *vectors = args
-        return self.conv(self.pointwise(x, *vectors)[0] if self.pointwise else x, kernel)
+        return _in_turn(self.parts, args)
 
     def kernel(self, *args: Array) -> Arrays:
-        x, kernel, *vectors = args
-        epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
-        window, groups = self.conv.window, self.conv.groups
-        return kernels.conv(x, kernel, window, groups, before=epilogue, measure=self.measure)
+        x, op, (expansion, before, (kernel,), after, _) = (
+            args[0],
+            self.conv.op,
+            _with_arguments(self.parts, args),
+        )
+        channels = kernel.shape[-2] * op.groups, kernel.shape[-1]
+        inputs, outputs = channels[::-1] if op.solve_for == INPUT else channels
+        return kernels.conv(
+            x, kernel, op.window, op.groups,
+            transposed=op.solve_for == INPUT,
+            expansion=next(iter(expansion), None),
+            before=self.before and self.before.op.for_kernels(x, *before, channels=inputs),
+            after=self.after and self.after.op.for_kernels(x, *after, channels=outputs),
+            measure=self.measure is not None,
+        )  # fmt: skip
 
     def gradient_kernel(
         self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]
     ) -> Sparse:
-        x, kernel, *vectors = args
-        epilogue = self.pointwise and self.pointwise.epilogue(*vectors)
-        window, groups = self.conv.window, self.conv.groups
-        d_kernel = kernels.conv_kernel_grad(x, cotangent, window, groups, epilogue)
-        *found, zero = kernels.conv_input_grad(cotangent, kernel, window, groups, epilogue and (x, epilogue))
+        x, op, (_, before, (kernel,), after, _) = args[0], self.conv.op, _with_arguments(self.parts, args)
+        # What only adds has a gradient that does not depend on its input, so any array will stand for that.
+        d_after = (
+            self.after.op.gradient_kernel([cotangent, *after], [], cotangent, ())[1:] if self.after else []
+        )
+        if op.solve_for == INPUT:
+            (d_x,) = kernels.conv(cotangent, kernel, op.window, op.groups)
+            return [d_x, kernels.conv_kernel_grad(cotangent, x, op.window, op.groups), *d_after]
+        epilogue = self.before and self.before.op.for_kernels(x, *before)
+        d_kernel = kernels.conv_kernel_grad(x, cotangent, op.window, op.groups, epilogue)
+        *found, zero = kernels.conv_input_grad(
+            cotangent, kernel, op.window, op.groups, epilogue and (x, epilogue)
+        )
         if moving[0]:  # unless an update in place must follow this last use of the kernel, XLA copies it
             d_kernel += zero
-        if self.pointwise:
-            found = self.pointwise.gradient_before_activation(
-                [x, *vectors], [], found[0], found[1], spends_x=False
-            )
-        return [found[0], d_kernel, *found[1:]]
+        if self.before:
+            found = self.before.op.gradient_before_activation([x, *before], [], *found, spends_x=False)
+        return [*found, d_kernel, *d_after]

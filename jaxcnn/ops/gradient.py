@@ -28,6 +28,12 @@ class OpWithGradient(Op):
         """The cotangent of every argument, on the CPU. Only those of the moving ones are used."""
         raise NotImplementedError
 
+    def define_gradient(self, args: Arrays, cotangent: Array, moving: Sequence[bool]) -> Arrays:
+        """The cotangents of the moving arguments, in lax. An op may know a faster form than the default."""
+        function = function_of(moving, self.differentiable, args)
+        # XLA merges this forward pass with the one that has run.
+        return jax.vjp(lambda *moving: function(*moving)[0], *selected(moving, args))[1](cotangent)
+
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         value, *notes = self(*args)
         moving = tuple(tangent is not None for tangent in tangents)
@@ -64,11 +70,15 @@ class Gradient(Op):
     op: OpWithGradient
     moving: tuple[bool, ...]
 
+    @property
+    def stages(self) -> list[str]:
+        return [f"gradient of {', '.join(self.op.stages)}"]
+
     def define(self, *args: Array) -> Arrays:
-        primals = args[: len(self.moving)]
-        function = function_of(self.moving, self.op.differentiable, primals)
-        # XLA merges this forward pass with the one that has run.
-        return jax.vjp(lambda *moving: function(*moving)[0], *selected(self.moving, primals))[1](args[-1])
+        return self.op.define_gradient(args[: len(self.moving)], args[-1], self.moving)
+
+    def differentiable(self, *args: Array) -> Arrays:
+        return OpWithGradient.define_gradient(self.op, args[: len(self.moving)], args[-1], self.moving)
 
     def kernel(self, *args: Array) -> Arrays:
         count = len(self.moving)

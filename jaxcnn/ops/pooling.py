@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn import kernels
-from jaxcnn.ops.convolution import INPUT, Convolution
+from jaxcnn.ops.convolution import INPUT, OUTPUT, Convolution
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.operands import floating, is_float, precise
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
@@ -72,7 +73,7 @@ def avg_pool(
         cells = starts[:, None] + np.arange(placed.size[axis]) * placed.dilation[axis]
         first, end = (-low, placed.input[axis] + high) if count_include_pad else (0, placed.input[axis])
         counts.append(np.maximum(((cells >= first) & (cells < end)).sum(1), 1))
-    mean = WindowMean(placed)(x)[0]
+    (mean,) = WindowSum(placed, 1 / math.prod(placed.size))(x)
     correction = math.prod(placed.size) / functools.reduce(np.multiply.outer, counts)
     return mean if (correction == 1).all() else mean * jnp.asarray(correction[None, ..., None], x.dtype)
 
@@ -151,29 +152,57 @@ class MaxPool(OpWithGradient):
     ) -> Sparse:
         return [kernels.max_pool_grad(cotangent, notes[0], self.window)]
 
+    def define_gradient(self, args: Arrays, cotangent: Array, moving: Sequence[bool]) -> Arrays:
+        if max(self.window.dilation) > 1:
+            return super().define_gradient(args, cotangent, moving)
+        # JAX's own rule compiles quickly for any window. NaN must beat numbers, and those the padding.
+        x = jnp.nan_to_num(args[0], nan=np.inf, posinf=np.inf)
+        return jax.vjp(lambda x: _reduce(x, -np.inf, lax.max, self.window), x)[1](cotangent)
+
 
 @dataclasses.dataclass(frozen=True)
-class WindowMean(Op):
-    """The mean over whole windows, padding included. On the CPU it is a depthwise convolution."""
+class WindowSum(Op):
+    """The sum over each window, times `weight`; or its transpose, which spreads each cell over its window.
+
+    On the CPU it is a depthwise convolution.
+    """
 
     window: Window
+    weight: float = 1.0
+    transposed: bool = False
 
     def define(self, *args: Array) -> Arrays:
-        x = precise(args[0])
-        return [(_reduce(x, 0, lax.add, self.window) / math.prod(self.window.size)).astype(args[0].dtype)]
+        x, window = precise(args[0]) * self.weight, self.window
+        if not self.transposed:
+            return [_reduce(x, 0, lax.add, window).astype(args[0].dtype)]
+        shape = x.shape[0], *window.input, x.shape[-1]
+        if self.is_upsampling:
+            pairs = itertools.chain(*zip(window.output, window.size, strict=True))
+            x = jnp.expand_dims(x, range(2, 2 * x.ndim - 2, 2))
+            x = jnp.broadcast_to(x, (shape[0], *pairs, shape[-1])).reshape(shape)
+        else:
+            (x,) = jax.vjp(lambda x: _reduce(x, 0, lax.add, window), jnp.zeros_like(x, shape=shape))[1](x)
+        return [x.astype(args[0].dtype)]
+
+    @property
+    def stages(self) -> list[str]:
+        return ["upsampling" if self.is_upsampling else "transposed " * self.transposed + "sum pool"]
+
+    @property
+    def is_upsampling(self) -> bool:
+        """Whether it repeats each cell, and does no more."""
+        tiles = [n * k for n, k in zip(self.window.output, self.window.size, strict=True)]
+        return self.transposed and self.window == Window.over(tiles, self.window.size, self.window.size, 0, 1)
 
     def kernel(self, *args: Array) -> Arrays:
-        return self._convolution(args[0]).kernel(args[0], self._weights(args[0]))
+        channels = args[0].shape[-1]
+        weights = jnp.full((*self.window.size, 1, channels), self.weight, args[0].dtype)
+        return Convolution(self.window, channels, INPUT if self.transposed else OUTPUT).kernel(
+            args[0], weights
+        )
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         return self(*args), self(*tangents)
 
     def transpose(self, cotangents: Sparse, args: Sequence[Any]) -> Sparse:
-        spread = dataclasses.replace(self._convolution(cotangents[0]), solve_for=INPUT)
-        return spread(cotangents[0], self._weights(cotangents[0]))
-
-    def _convolution(self, x: Array) -> Convolution:
-        return Convolution(self.window, groups=x.shape[-1])
-
-    def _weights(self, x: Array) -> Array:
-        return jnp.full((*self.window.size, 1, x.shape[-1]), 1 / math.prod(self.window.size), x.dtype)
+        return dataclasses.replace(self, transposed=not self.transposed)(*cotangents)

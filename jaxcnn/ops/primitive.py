@@ -7,14 +7,15 @@ derivative for which an op has nothing faster, so each transform works on each o
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive, mapped_aval
+from jax.extend.core import JaxprEqn, Primitive, mapped_aval
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -49,6 +50,11 @@ def _checked(what: str, name: str) -> str:
 
 class Op:
     """A function from arrays to a tuple of arrays. Subclasses are frozen dataclasses of its settings."""
+
+    @property
+    def stages(self) -> list[str]:
+        """The name of each thing that it does."""
+        return [re.sub("(?<=.)(?=[A-Z])", " ", type(self).__name__).lower()]
 
     def define(self, *args: Array) -> Arrays:
         """The results, in lax."""
@@ -120,6 +126,10 @@ class Mapped(Op):
     def axes(self) -> list[int | None]:
         return [0 if mapped else None for mapped in self.mapped]
 
+    @property
+    def stages(self) -> list[str]:
+        return self.op.stages
+
     def define(self, *args: Array) -> Arrays:
         return jax.vmap(self.op.define, self.axes)(*args)
 
@@ -153,7 +163,7 @@ def selected(mask: Sequence[bool], values: Sequence[Any]) -> list[Any]:
     return [value for value, marked in zip(values, mask, strict=True) if marked]
 
 
-def merged(mask: Sequence[bool], marked: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+def merged(mask: Sequence[bool], marked: Iterable[Any], values: Sequence[Any]) -> list[Any]:
     """The values, with those that the mask marks replaced."""
     replacements = iter(marked)
     return [next(replacements) if flag else value for value, flag in zip(values, mask, strict=True)]
@@ -174,6 +184,12 @@ _primitive = Primitive("jaxcnn")
 _primitive.multiple_results = True
 
 
+def op_of(equation: JaxprEqn) -> Op | None:
+    """The op that an equation of a traced program calls, unless it chose another backend than the present."""
+    is_ours = equation.primitive is _primitive and equation.params["backend"] == chosen_backend()
+    return equation.params["op"] if is_ours else None
+
+
 @_primitive.def_impl
 def _evaluate(*args: Array, op: Op, backend: str) -> Arrays:
     with jax.disable_jit(False):
@@ -187,6 +203,11 @@ def _compiled(*args: Array, op: Op, backend: str) -> Arrays:
 
 @_primitive.def_abstract_eval
 def _result_types(*types: Any, op: Op, backend: str) -> Sequence[Any]:
+    return _cached_types(op, types)
+
+
+@functools.lru_cache(4096)
+def _cached_types(op: Op, types: tuple[Any, ...]) -> Sequence[Any]:
     return op.result_types(*types)
 
 
@@ -218,7 +239,8 @@ def _vmap(args: Arrays, axes: Sequence[int | None], *, op: Op, backend: str) -> 
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backend: str) -> Any:
-    return mlir.lower_fun(op.define)(ctx, *operands)
+    with _chosen_backend(backend):
+        return mlir.lower_fun(op.define)(ctx, *operands)
 
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backend: str) -> Any:

@@ -1,5 +1,8 @@
 """Changing the resolution."""
 
+import dataclasses
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -7,8 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxcnn.errors import unknown
 from jaxcnn.ops import filters
+from jaxcnn.ops.convolution import INPUT, OUTPUT, Convolution, flipped
 from jaxcnn.ops.operands import floating, precise
-from jaxcnn.window import PerAxis, per_axis, spatial_shape
+from jaxcnn.window import PerAxis, Shape, Window, per_axis, spatial_shape
 
 METHODS = ("nearest", "linear")
 
@@ -53,6 +57,31 @@ def upsample(
     for axis, count in enumerate(per_axis("size", size, len(sizes)), 1):
         x = _nearest(x, axis, count) if method == "nearest" else _linear(x, axis, count, align_corners)
     return x
+
+
+def after_upsampling(conv: Convolution, repeats: Window) -> Convolution | None:
+    """The transposed convolution that, with a `spread_kernel`, is `conv` of cells repeated by this window."""
+    window = conv.window
+    padding = tuple(
+        (k - 1 - low, k - 1 - high) for k, (low, high) in zip(window.size, window.padding, strict=True)
+    )
+    is_plain = (conv.solve_for, conv.groups, max(window.stride), max(window.dilation)) == (OUTPUT, 1, 1, 1)
+    if not is_plain or min(map(min, padding)) < 0:
+        return None
+    size = tuple(k + factor - 1 for k, factor in zip(window.size, repeats.size, strict=True))
+    stamp = Window(window.output, size, repeats.size, window.dilation, padding)
+    return dataclasses.replace(conv, window=stamp, solve_for=INPUT)
+
+
+def spread_kernel(kernel: Array, factors: Shape) -> Array:
+    """What one cell adds to the outputs around it, if it is repeated by these factors and then convolved."""
+    kernel = flipped(kernel).swapaxes(-1, -2)
+    for axis, factor in enumerate(factors):
+        shifts = (
+            [(i, factor - 1 - i) if a == axis else (0, 0) for a in range(kernel.ndim)] for i in range(factor)
+        )
+        kernel = functools.reduce(jnp.add, (jnp.pad(kernel, shift) for shift in shifts))
+    return kernel
 
 
 def _nearest(x: Array, axis: int, count: int) -> Array:

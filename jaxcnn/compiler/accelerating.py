@@ -1,0 +1,139 @@
+"""`accelerate`: trace a function, optimise its graph, and evaluate that in its place."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxcnn.compiler import nesting
+from jaxcnn.compiler.graph import Graph
+from jaxcnn.compiler.passes import optimise
+from jaxcnn.ops.primitive import chosen_backend, merged, selected
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_EVERY_TRACE = object()
+_enclosing: contextvars.ContextVar[Any] = contextvars.ContextVar(
+    "the trace that is left as written", default=None
+)
+
+
+def accelerate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The same function, with its convolutions, pools, products and their neighbours on the CPU kernels.
+
+    It may be written with `ops`, with lax or with any library, and must be pure, as for jit. Put it around a
+    model's apply, inside `jax.grad` and `jax.jit`; it also works around a whole step. Where JAX's default
+    device is a GPU or a TPU, it changes nothing.
+
+    >>> @accelerate
+    ... def block(x, kernel):
+    ...     return jax.nn.relu(lax.conv(x, kernel, (1, 1), "SAME") + 1)
+    >>> block(jnp.ones((1, 2, 3, 3)), jnp.ones((1, 2, 3, 3)))[0, 0, 1].tolist()
+    [13.0, 19.0, 13.0]
+    """
+
+    @functools.wraps(function, updated=())
+    def accelerated(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if _is_enclosed() or not _runs_on_cpu():
+            return function(*args, **options)
+        graph, finish = trace(lambda: function(*args, **options))
+        optimise(graph)
+        for node in graph.nodes:
+            nesting.accelerate_inside(node, accelerate)
+        return finish(graph.evaluate())
+
+    return accelerated
+
+
+def trace(function: Callable[[], Result]) -> tuple[Graph, Callable[[list[Any]], Result]]:
+    """The graph of a function's arrays, and a function from those to its whole result.
+
+    The arguments stay in its closure, so those that are no arrays need no care.
+    """
+    leaves, structures = [], []
+
+    def arrays() -> list[Any]:
+        found, structure = jax.tree.flatten(function())
+        leaves.extend(found)
+        structures.append((structure, [isinstance(leaf, jax.core.Tracer) for leaf in found]))
+        return selected(structures[0][1], found)
+
+    # A function that is one jit stays one, or an eager call would run it an operation at a time.
+    graph = Graph.of(jax.make_jaxpr(as_written(arrays))(), keep_lone_jit=True)
+    ((structure, is_traced),) = structures
+    return graph, lambda results: jax.tree.unflatten(
+        structure, merged(is_traced, map(_as_array, results), leaves)
+    )
+
+
+def _as_array(result: Any) -> Any:
+    return result if isinstance(result, jax.Array) else jnp.asarray(result)  # a constant of the program
+
+
+def as_written(
+    function: Callable[Arguments, Result], inside_too: bool = False
+) -> Callable[Arguments, Result]:
+    """A function in which `accelerate` does nothing; if `inside_too`, not even under a further transform."""
+
+    def unchanged(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        token = _enclosing.set(_EVERY_TRACE if inside_too else core.get_opaque_trace_state())
+        try:
+            return function(*args, **options)
+        finally:
+            _enclosing.reset(token)
+
+    return unchanged
+
+
+def when_traced(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer's `apply`, accelerated if it is the outermost and a transform is tracing it."""
+
+    @functools.wraps(apply)
+    def wrapped(layer: Any, *args: Any, **options: Any) -> Any:
+        if _is_enclosed() or not any(
+            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, options))
+        ):
+            return apply(layer, *args, **options)
+        try:
+            if len(args) == 3 and _runs_on_cpu():
+                params, state, x = args
+                return _without_rounding(lambda x: accelerate(apply)(layer, params, state, x, **options), x)
+            return accelerate(apply)(layer, *args, **options)
+        except jax.errors.ConcretizationTypeError:
+            pass  # a Python branch on a value, which works under an eager grad
+        return as_written(apply)(layer, *args, **options)
+
+    return wrapped
+
+
+def _without_rounding(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`. The kernels compute in float32, so there 16-bit inputs are widened once for them all."""
+
+    def is_narrow(leaf: Any) -> bool:
+        return getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+    if not any(map(is_narrow, jax.tree.leaves(x))) or chosen_backend() != "kernels":
+        return function(x)
+    function = jax.jit(function)  # traced once, for its types and as a branch
+    types = jax.eval_shape(function, x)
+
+    def widened(x: Any) -> Any:
+        wide = jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf, x)
+        return jax.tree.map(lambda y, t: y.astype(t.dtype) if is_narrow(t) else y, function(wide), types)
+
+    return lax.platform_dependent(x, cpu=widened, default=function)
+
+
+def _is_enclosed() -> bool:
+    return _enclosing.get() in (_EVERY_TRACE, core.get_opaque_trace_state())
+
+
+def _runs_on_cpu() -> bool:
+    device = jax.config.values["jax_default_device"]
+    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"

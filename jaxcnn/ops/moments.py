@@ -1,0 +1,91 @@
+"""The mean and the variance of each channel.
+
+A float32 near 1e4 has steps of 1e-3, so moments are three vectors: a rough mean, the true mean's offset from
+it, and the variance.
+"""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcnn import kernels
+from jaxcnn.ops.operands import by_example, precise, real, spread
+from jaxcnn.ops.primitive import Arrays, Op, Sparse
+
+
+def moments(x: ArrayLike) -> tuple[Array, Array]:
+    """The mean and the (biased) variance of each channel, in float32 or better.
+
+    The variance is taken about the mean, so it stays right, and never negative, when the mean is large.
+
+    >>> [m.tolist() for m in moments(jnp.array([[9999.0], [10001.0]]))]
+    [[10000.0], [1.0]]
+    """
+    x = real(x)
+    mean, offset, variance = Differentiable()(x, *Moments()(x))
+    return mean + offset, variance
+
+
+def moments_over(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """The moments over some axes, which they keep, in a pass for each."""
+    x = precise(x)
+    mean = lax.stop_gradient(x.mean(axes, keepdims=True))
+    offset = (x - mean).mean(axes, keepdims=True)
+    return mean, offset, jnp.square(x - mean - offset).mean(axes, keepdims=True)
+
+
+def merged(moments: Arrays, axis: int) -> Arrays:
+    """The moments of a whole, from those of its equal parts, which lie along an axis that is kept."""
+    mean, offset, variance = moments
+    rough = lax.stop_gradient((mean + offset).mean(axis, keepdims=True))
+    distance = mean - rough + offset
+    offset, square = (v.mean(axis, keepdims=True) for v in (distance, variance + jnp.square(distance)))
+    return rough, offset, jnp.maximum(square - jnp.square(offset), -square)
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments(Op):
+    """x -> each channel's moments, over the batch or `per_example`. They have no derivative by themselves."""
+
+    per_example: bool = False
+
+    def define(self, *args: Array) -> Arrays:
+        # One pass over the array: sums about a cell of each example lose few digits to a large mean.
+        x = precise(args[0])
+        space = tuple(range(1, x.ndim - 1))
+        cell = x[:, *(slice(n // 2, n // 2 + 1) for n in x.shape[1:-1])]
+        is_cell = jnp.zeros(x.shape[1:-1], bool).at[*(n // 2 for n in x.shape[1:-1])].set(True)
+        mean = jnp.where(is_cell[None, ..., None], x, 0).sum(space)  # as a sum, it comes from the same pass
+        offset, square = ((x - cell).mean(space), jnp.square(x - cell).mean(space))
+        moments = mean, offset, jnp.maximum(square - jnp.square(offset), 0)
+        return moments if self.per_example else [v[0] for v in merged(moments, 0)]
+
+    def define_for_cpu(self, *args: Array) -> Arrays:
+        axes = tuple(range(self.per_example, args[0].ndim - 1))
+        return [v.squeeze(axes) for v in moments_over(args[0], axes)]
+
+    def kernel(self, *args: Array) -> Arrays:
+        return by_example(kernels.moments, self.per_example)(args[0])
+
+    def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        return self(*args), [None] * 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiable(Op):
+    """(x, its moments) -> those moments, now with their derivative by `x`."""
+
+    def define(self, *args: Array) -> Arrays:
+        return args[1:]
+
+    def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
+        x, results = args[0], self(*args)
+        if tangents[0] is None:
+            return results, [None] * 3
+        axes, change = tuple(range(results[0].ndim - 1, x.ndim - 1)), precise(tangents[0])
+        count = math.prod(x.shape[axis] for axis in axes)
+        centred = precise(x) - spread(results[0], x.ndim) - spread(results[1], x.ndim)
+        return results, [None, change.sum(axes) / count, (centred * change).sum(axes) * 2 / count]
