@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks import peers
+from benchmarks import libraries, peers
 from benchmarks.steps import KEY, LARGE, NETWORKS, batch_for, fit_epoch, jaxcnn_step, own_loop
 from benchmarks.timing import Contenders, Table, interleave
 from jaxcnn import models
@@ -21,16 +21,9 @@ DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
 def flax_step(name: str, x, y, **mapping) -> Callable[[], object]:
-    model = peers.InFlax(models.create(name, num_classes=NETWORKS[name][1]))
-
-    def init(key):
-        state = model.init(key, jnp.asarray(x[:1]), False)
-        return state.pop("params"), state
-
-    def apply(params, state, x, key):
-        return model.apply({"params": params, **state}, x, True, rngs=key, mutable=list(state))
-
-    return own_loop(jax.jit(init), apply, x, y, **mapping)
+    model = models.create(name, num_classes=NETWORKS[name][1])
+    init, apply = libraries.translate("Flax", model, jnp.asarray(x))
+    return own_loop(jax.jit(init), functools.partial(apply, train=True), x, y, **mapping)
 
 
 def torch_modes(name: str, x: np.ndarray, compile: bool):

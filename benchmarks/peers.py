@@ -1,14 +1,11 @@
-"""The same networks in PyTorch and in Flax."""
+"""The same networks in PyTorch."""
 
-import flax.linen as linen
 import jax
-import jax.numpy as jnp
 import timm
 import torch
 
 from jaxcnn import models, nn
 from jaxcnn.models.unet import Skip
-from jaxcnn.window import Window
 
 TIMM_NAMES = {"mobilenet_v2": "mobilenetv2_100"}
 
@@ -68,61 +65,3 @@ def _translate(layer: nn.Layer | None) -> torch.nn.Module:
         case nn.Flatten():
             return torch.nn.Flatten()
     raise NotImplementedError(layer)
-
-
-class InFlax(linen.Module):
-    """A jaxcnn model with each layer that has weights or a window replaced by Flax's."""
-
-    model: nn.Layer
-
-    @linen.compact
-    def __call__(self, x, train):
-        return self.run(self.model, x, train)
-
-    def run(self, layer, x, train):
-        match layer:
-            case None:
-                return x
-            case nn.Sequential():
-                for child in layer.children.values():
-                    x = self.run(child, x, train)
-                return x
-            case nn.Residual():
-                return self.run(layer.body, x, train) + self.run(layer.shortcut, x, train)
-            case Skip():
-                return jnp.concatenate([x, self.run(layer.body, x, train)], -1)
-            case nn.ConvTranspose():
-                return linen.ConvTranspose(
-                    layer.features, (layer.window,) * 2, (layer.stride,) * 2, dtype=x.dtype
-                )(x)
-            case nn.Conv():
-                window = Window.over(x.shape[1:-1], layer.window, layer.stride, layer.padding, 1)
-                settings = {"feature_group_count": layer.groups, "use_bias": layer.use_bias, "dtype": x.dtype}
-                return linen.Conv(layer.features, window.size, window.stride, window.padding, **settings)(x)
-            case nn.Dense():
-                return linen.Dense(layer.features, dtype=x.dtype)(x)
-            case nn.BatchNorm():
-                return linen.BatchNorm(use_running_average=not train, dtype=x.dtype)(x)
-            case nn.LayerNorm():
-                return linen.LayerNorm(dtype=x.dtype)(x)
-            case nn.LayerScale():
-                return linen.Einsum(
-                    (x.shape[-1],),
-                    "nhwc,c->nhwc",
-                    use_bias=False,
-                    kernel_init=linen.initializers.ones,
-                    dtype=x.dtype,
-                )(x)
-            case nn.SqueezeExcite():
-                gate = nn.Sequential(
-                    nn.Dense(layer.hidden), layer.activation, nn.Dense(x.shape[-1]), layer.gate
-                )
-                return x * self.run(gate, x.mean((1, 2), keepdims=True), train)
-            case nn.MaxPool():
-                window = Window.over(
-                    x.shape[1:-1], layer.window, layer.stride or layer.window, layer.padding, 1
-                )
-                return linen.max_pool(x, window.size, window.stride, window.padding)
-            case nn.Dropout():
-                return linen.Dropout(layer.rate, deterministic=not train)(x)
-        return layer.apply({}, {}, x)[0]  # plain jax.numpy

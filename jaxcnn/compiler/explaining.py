@@ -4,14 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
-
-from jaxcnn import kernels
 from jaxcnn.compiler import nesting
 from jaxcnn.compiler.accelerating import trace
 from jaxcnn.compiler.graph import Graph, Node, is_reshape
 from jaxcnn.compiler.passes import optimise
-from jaxcnn.ops.primitive import Op, chosen_backend
+from jaxcnn.ops.primitive import Op, kernel_program
 from jaxcnn.text import text_table
 
 
@@ -47,32 +44,34 @@ def explain(function: Callable[..., Any], /, *args: Any, **options: Any) -> Expl
 def _rows(graph: Graph, outer: str) -> Iterator[Row]:
     optimise(graph)
     for node in graph.nodes:
-        where = "/".join(filter(None, [outer, re.sub(r"\w+\(|\)", "", str(node.scope))]))
+        where = f"{outer}/{_scope(node)}".strip("/")
         for body in (bodies := list(nesting.bodies(node))):
             yield from _rows(Graph.of(body), f"{where}/{node.name}".lstrip("/"))
         if isinstance(node.op, Op):
-            yield from _passes(node.op, [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in node.inputs], where)
+            yield from _passes(node, where)
         elif not bodies and node.outputs and (reason := _reason(node, graph)):
             yield Row(where, node.name, _sides(node.output.shape), f"XLA: {reason}")
 
 
-def _passes(op: Op, types: list[Any], where: str) -> Iterator[Row]:
-    """The calls that an op's kernel makes, read off its trace."""
-    results = jax.eval_shape(lambda *args: op(*args), *types)
-    row = Row(where, ", ".join(op.stages), _sides(results[0].shape), "")
-    if chosen_backend() != "kernels" or not kernels.accept([*types, *results]):
+def _passes(node: Node, where: str) -> Iterator[Row]:
+    """An op's calls of kernels, or those of the ops that it runs as."""
+    row = Row(where, ", ".join(node.op.stages), _sides(node.output.shape), "")
+    program = kernel_program(node.op, node.inputs, node.outputs)
+    if program is None:
         yield row._replace(runs_on="XLA: the kernels are off, or cannot take these arrays")
         return
-    program = jax.make_jaxpr(op.kernel)(*(jax.ShapeDtypeStruct(t.shape, "float32") for t in types))
     calls = []
-    for node in Graph.of(program).nodes:
-        if isinstance(node.op, Op):
-            yield from _passes(node.op, [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in node.inputs], where)
-        elif node.name == "ffi_call":
-            method = re.sub(r"\w+\(|\)", "", str(node.scope))
-            calls.append(kernels.name_of(node.params["target_name"]) + (method and f" ({method})"))
+    for inner in Graph.of(program).nodes:
+        if isinstance(inner.op, Op):
+            yield from _passes(inner, where)
+        elif inner.name == "ffi_call":
+            calls.append(": ".join(reversed(_scope(inner).split("/"))))
     if calls:
         yield row._replace(runs_on=", ".join(calls))
+
+
+def _scope(node: Node) -> str:
+    return re.sub(r"\w+\(|\)", "", str(node.scope))  # less the transforms' names
 
 
 def _reason(node: Node, graph: Graph) -> str:

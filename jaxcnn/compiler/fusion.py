@@ -94,6 +94,13 @@ def affine_after_bias(node: Node) -> Value | None:
     return call(dataclasses.replace(node.op, affine=AfterBias(node.op.affine)), *x.inputs, *vectors)
 
 
+def bias_after_residual(node: Node) -> Value | None:
+    """Sums may go in any order."""
+    if node.op != _BIAS or not is_op(x := node.inputs[0]) or x.op != Epilogue(residual=True):
+        return None
+    return call(dataclasses.replace(_BIAS, residual=True), x.inputs[0], node.inputs[1], x.inputs[1])
+
+
 def residual(node: Node) -> Value | None:
     """A sum of feature maps joins the epilogue, or the convolution, that makes either."""
     if node.name not in ("add", "add_any") or any(value.shape != node.output.shape for value in node.inputs):
@@ -156,7 +163,7 @@ def measured_on_the_way(node: Node) -> list[Value] | None:
     if node.op != Moments() or (x := node.inputs[0]).op is None or x.node is None:
         return None
     *_, before, last = None, *(stage.op for stage in _stages(x))
-    if not (_is_convolution(last) or (_is_convolution(before) and last.only_adds)):
+    if not (_is_convolution(last) or (_is_convolution(before) and can_follow(last) and last.only_adds)):
         return None
     x.node.op = Pipeline(_stages(x) + _stages(node))  # in place, since other nodes read from it already
     x.node.outputs += [Value.like(moment, node=x.node) for moment in node.outputs]
@@ -171,7 +178,7 @@ def simplest(node: Node) -> None:
 
 RULES: list[list[Rule]] = [
     [moments_after_bias, batch_norm_after_bias, convolution_of_upsampled, convolution_of_joined],
-    [affine_after_bias, residual, activation, max_pool],
+    [affine_after_bias, bias_after_residual, residual, activation, max_pool],
     [pipeline, measured_on_the_way],
     [simplest],
 ]

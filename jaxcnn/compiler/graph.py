@@ -225,8 +225,8 @@ class Graph:
                 node = Node(op or equation.primitive, inputs, {} if op else params, [], equation, scope)
                 node.has_effects, types = bool(equation.effects), [var.aval for var in equation.outvars]
                 node.outputs = [Value.like(type, node=node) for type in types]
-                if node.name == "convert_element_type":  # libraries widen a norm's input once for each use
-                    node = seen.setdefault((inputs[0], types[0]), node)
+                if op or node.name == "convert_element_type":  # a norm may measure, or widen, its input twice
+                    node = seen.setdefault((op, *inputs, *types), node)
                 self.is_static &= all(_is_static(var.aval) for var in (*equation.invars, *equation.outvars))
                 self.nodes.append(node)
                 results = node.outputs

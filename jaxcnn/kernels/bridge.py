@@ -59,7 +59,8 @@ def launch(
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in results]
     method, aliases = ("broadcast_all", {1: 0}) if in_place else ("expand_dims", {})
     call = jax.ffi.ffi_call(_name(function), types, vmap_method=method, input_output_aliases=aliases)
-    return call(np.frombuffer(record.tobytes(), np.int32), *operands)
+    with jax.named_scope(function.__name__):  # for profiles and `explain`
+        return call(np.frombuffer(record.tobytes(), np.int32), *operands)
 
 
 def load() -> None:
@@ -102,11 +103,6 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 def _name(function: Callable[..., Any]) -> str:
     return f"jaxcnn_{function.__name__}_{TARGET}_{_source_digest()}"
-
-
-def name_of(target: str) -> str:
-    """The kernel behind a call's target."""
-    return next(function.__name__ for function in KERNELS if _name(function) == target)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Every kernel, as a function of JAX arrays."""
 
-from jaxcnn.kernels.bridge import load, name_of
+from jaxcnn.kernels.bridge import load
 from jaxcnn.kernels.conv_plan import conv, conv_input_grad
 from jaxcnn.kernels.epilogue import Epilogue
 from jaxcnn.kernels.kernel_grad import conv_kernel_grad
@@ -21,7 +21,6 @@ __all__ = [
     "max_pool",
     "max_pool_grad",
     "moments",
-    "name_of",
     "normalise_grad",
     "pointwise",
 ]

@@ -102,7 +102,7 @@ class Epilogue(OpWithGradient):
         x, vectors, residual = self._split(args)
         if self.affine.measures:
             vectors = [*Differentiable()(x, *vectors[:3]), *vectors[3:]]
-        centre, gain, bias = self._coefficients(x, *vectors)
+        centre, gain, bias = self._coefficients(x, vectors)
         fixed = lax.stop_gradient(centre)  # its gradient then follows from the bias's, and takes no sum
         fixed, gain, bias = (spread(v, x.ndim) for v in (fixed, gain, bias - (centre - fixed) * gain))
         y = (x.astype(gain.dtype) - fixed) * gain + bias
@@ -113,12 +113,10 @@ class Epilogue(OpWithGradient):
         return y, jnp.zeros_like(y), taps
 
     def for_kernels(self, *args: Array, channels: int | None = None) -> "kernels.Epilogue":
-        """This op, for a kernel to apply. Where `x` does not exist yet, give its `channels`."""
+        """This op, for a kernel to apply. Where `x` only stands in for the input, give its `channels`."""
         x, vectors, residual = self._split(args)
-        like = x if channels is None else jnp.zeros(channels, x.dtype)
-        return kernels.Epilogue(
-            *self._coefficients(like, *vectors), residual, *vars(self.activation).values()
-        )
+        coefficients = self._coefficients(x, vectors, channels)
+        return kernels.Epilogue(*coefficients, residual, *vars(self.activation).values())
 
     def kernel(self, *args: Array) -> Arrays:
         if self.pool is not None:
@@ -138,8 +136,8 @@ class Epilogue(OpWithGradient):
     ) -> Sparse:
         """Every cotangent, from that before the activation and its sums, plain and times `x - centre`."""
         x, vectors, _ = self._split(args)
-        (_, gain, _), pull_back = jax.vjp(lambda *vectors: self._coefficients(x, *vectors), *vectors)
-        total, weighted = sums[..., 0, :], sums[..., 1, :]
+        (_, gain, _), pull_back = jax.vjp(lambda *vectors: self._coefficients(x, vectors), *vectors)
+        total, weighted = (sums[..., row, :] * jnp.ones_like(gain) for row in (0, 1))  # typed as the gain is
         d_vectors, through_moments = list(pull_back([-gain * total, weighted, total])), None
         if self.affine.measures:
             count, (mean, offset, _) = x.size // vectors[0].size, vectors[:3]
@@ -154,10 +152,11 @@ class Epilogue(OpWithGradient):
     def _split(self, args: Arrays) -> tuple[Array, list[Array], Array | None]:
         return args[0], list(args[1 : len(args) - self.residual]), args[-1] if self.residual else None
 
-    def _coefficients(self, x: Array, *vectors: Array) -> list[Array]:
-        dtype, shape = jnp.promote_types(x.dtype, jnp.float32), (*x.shape[: self.per_example], x.shape[-1])
+    def _coefficients(self, x: Array, vectors: Arrays, channels: int | None = None) -> list[Array]:
+        shape = *x.shape[: self.per_example], channels or x.shape[-1]
+        ones = jnp.ones_like(x, jnp.promote_types(x.dtype, jnp.float32), shape)  # over the devices as x is
         pairs = zip(self.affine.coefficients(*vectors), (0, 1, 0), strict=True)
-        return [jnp.full(shape, neutral if v is None else v, dtype) for v, neutral in pairs]
+        return [ones * neutral if v is None else jnp.full(shape, v, ones.dtype) for v, neutral in pairs]
 
     def _by_example(self, kernel: Any, args: Arrays) -> Any:
         """A kernel whose last argument is an epilogue, as a function of the others."""

@@ -190,6 +190,13 @@ def op_of(equation: JaxprEqn) -> Op | None:
     return equation.params["op"] if is_ours else None
 
 
+def kernel_program(op: Op, types: Sequence[Any], results: Sequence[Any]) -> Any:
+    """What an op runs on the CPU for arrays of these shapes and dtypes, if that is its kernel."""
+    if chosen_backend() != "kernels" or not kernels.accept([*types, *results]):
+        return None
+    return jax.make_jaxpr(op.kernel)(*(jax.ShapeDtypeStruct(t.shape, jnp.float32) for t in types))
+
+
 @_primitive.def_impl
 def _evaluate(*args: Array, op: Op, backend: str) -> Arrays:
     with jax.disable_jit(False):
