@@ -189,9 +189,9 @@ def reduction(node: Node) -> Value | None:
         if a not in partly and (n > 1 or 0 < a < view.array.ndim - 1)
     ]
     left = sorted((r for parts in axes for r in parts if view.axis_of(r) in partly), key=lambda r: -r.stride)
-    result = reshaped(
-        call(reduce, view.array, axes=tuple(whole)) if whole else view.array, (r.size for r in left)
-    )
+    result = call(reduce, view.array, axes=tuple(whole)) if whole else view.array
+    result.is_map |= view.array.ndim > 2 and whole == [view.array.ndim - 1]  # each cell has kept its place
+    result = reshaped(result, (run.size for run in left))
     if rest := tuple(i for i, run in enumerate(left) if run not in kept):
         result = call(reduce, result, axes=rest)
     return arranged(result, np.argsort(_as_stored(kept)), node.output.shape)

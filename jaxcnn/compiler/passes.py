@@ -25,9 +25,9 @@ def optimise(graph: Graph) -> None:
             layouts.along_axes,
         ]
     )
-    graph.rewrite([activations.activation], backwards=True)
     if any(layer_norm.sums_channels(value) for node in graph.nodes for value in node.outputs):
         graph.rewrite([layer_norm.layer_norm], backwards=True)
+    graph.rewrite([activations.activation], backwards=True)
     Norms(graph).lift()
     for rules in fusion.RULES:
         graph.rewrite(rules)

@@ -11,7 +11,7 @@ from tests.ops.oracle import TOLERANCE, assert_close, in_float64, quick_jit, wit
 
 
 def check(function, *args, tolerance=TOLERANCE):
-    """The value and each gradient, each on its own scale; with a gradient and without, which fuse differently."""
+    """The value and each gradient on its own scale; with a gradient and without, which fuse differently."""
     expected = in_float64(quick_jit(with_gradients(function)), *args)
     fast = jaxcnn.accelerate(function)
     plain, got = quick_jit(lambda *args: (fast(*args), with_gradients(fast)(*args)))(*args)

@@ -122,8 +122,11 @@ def test_a_frozen_backbone_costs_no_backward_pass_and_no_optimiser_state():
     def measure(freeze):
         trainer = Trainer(network(), optax.adam(0.1), freeze=freeze)
         state = jax.eval_shape(trainer.init, KEY, X[0])
-        ops = [step.params.get("op") for step in jax.make_jaxpr(trainer.step)(state, (X[0], Y[0])).eqns]
-        products = sum(sum(op.moving) for op in ops if isinstance(op, Gradient) and hasattr(op.op, "conv"))
+        steps = jax.make_jaxpr(trainer.step)(state, (X[0], Y[0])).eqns
+        backward = [
+            s for s in steps if isinstance(op := s.params.get("op"), Gradient) and hasattr(op.op, "conv")
+        ]
+        products = sum(result.aval.ndim > 1 for step in backward for result in step.outvars)
         return products, list(state.optimizer[0].mu)
 
     assert measure(()) == (3, ["body", "head"])
