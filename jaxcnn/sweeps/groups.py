@@ -35,7 +35,7 @@ class _Watched(collections.UserDict[str, Any]):
         self.read.add(name)
         return self.data[name]
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self.data else default
 
 

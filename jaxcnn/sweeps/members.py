@@ -55,10 +55,10 @@ class Ranking:
         if any(member.diverged and (epoch is None or len(member.history) < epoch) for member in trial):
             return (math.inf,)
         survived = min(self.epochs if member.progress.stopped else len(member.history) for member in trial)
-        rows = [self.row(member, survived := min(survived, epoch or survived)) for member in trial]
-        return -survived, *map(
-            statistics.fmean, (map(self.monitor.badness, rows), (r["val_loss"] for r in rows))
-        )
+        survived = min(survived, epoch or survived)
+        rows = [self.row(member, survived) for member in trial]
+        loss = statistics.fmean(row["val_loss"] for row in rows)
+        return -survived, statistics.fmean(map(self.monitor.badness, rows)), loss
 
     def reached(self, trial: Trial, epoch: int) -> bool:
         """Whether all of a trial's members came this far."""

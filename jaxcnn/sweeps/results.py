@@ -89,7 +89,7 @@ class Sweep:
             diverged = any(member.diverged for member in trial)
             row = {"rank": None if diverged else place, **trial[0].settings}
             for name in self._metrics:
-                values = [] if diverged else [self.ranking.row(member).get(name) for member in trial]
+                values: Any = [] if diverged else [self.ranking.row(member).get(name) for member in trial]
                 values = [] if None in values else values
                 row[name] = statistics.fmean(values) if values else None
                 row[f"{name}_std"] = statistics.stdev(values) if len(values) > 1 else None

@@ -78,6 +78,8 @@ def sweep(
         shared = format_1.with_monitor(inherited, shared)
     shared = dataclasses.replace(shared, keep_best=bool(shared.keep_best or shared.patience))
     recipe, layout = Recipe(build, shared), Layout(make_mesh(shared.devices), has_members=True)
+    if halving and folder is None and layout.mesh.is_multi_process:
+        raise JaxcnnError("between rungs, members wait in a folder that every host must see. Pass out=.")
     each = [recipe.parts(point)[2] for point in points]
     source = SharedData(recipe.parts(points[0])[0], data, shared, folds, layout, each, inherited or None)
     for point in points:  # a traced value cannot be checked
@@ -99,7 +101,7 @@ def sweep(
         if folder:
             settings = shared.binding("shared") | {"monitor": monitor.name, "the grid": space.digest(points)}
             settings |= {"seeds": seeds, "folds": folds, "halving": halving, "keep": keep}
-            settings |= {"the loss to rank by": loss and getattr(loss, "__name__", "yours")}
+            settings |= {"the loss to rank by": getattr(loss, "__name__", "yours") if loss else None}
             named = {f"for member {group.members[0].number}, ": each for group, each in programs.items()}
             if inherited and " at 0x" in repr(points):  # format 1 hashed the addresses of functions
                 del settings["the grid"]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,7 +54,7 @@ def expand(
     return _distinct([point | sample for point in points for sample in drawn]), list(seeds)
 
 
-def key(value: Any) -> Hashable:
+def key(value: Any) -> Any:
     """What tells a value from others. Its `repr` would not: two checkpoints of one model print alike."""
     if isinstance(value, list | tuple | dict):
         return type(value), *map(key, value.items() if isinstance(value, dict) else value)

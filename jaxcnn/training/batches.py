@@ -29,6 +29,8 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         for x, y in map(as_pair, self.source):
+            if self.task.kind == "classification" and getattr(y, "shape", ())[1:] == (self.task.outputs,):
+                y = y.astype(np.float32)  # one-hot rows stay rows, as a user's loss expects them
             if count(x):
                 yield self.preprocessing.prepare(x), encode_batch(self.task, y)
 

@@ -75,7 +75,7 @@ def unflatten(arrays: Mapping[str, Any], like: Any, members: tuple[int, ...] = (
 
     def restored(path: str, leaf: Any) -> Any:
         name, shape = path.replace("/", "."), (*members, *leaf.shape)
-        array = arrays.get(name) if leaf.size else np.zeros(shape, leaf.dtype)
+        array: Any = arrays.get(name) if leaf.size else np.zeros(shape, leaf.dtype)
         if array is not None and _is_key(leaf):
             array = jax.random.wrap_key_data(array, dtype=leaf.dtype)
         if array is None or array.shape != shape:

@@ -58,7 +58,8 @@ class Layout:
                 )
             return mapped(*args)
 
-        return jax.jit(many if self.has_members else function, **{"out_shardings": self._own} | options)
+        options.setdefault("out_shardings", self._own)
+        return jax.jit(many if self.has_members else function, **options)
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """An own argument, from each member's arrays on the host."""

@@ -55,7 +55,7 @@ def evaluate(
         data = Batches(data, steps[0], task)
 
     def forward(weights: Any, x: Any) -> Any:
-        outputs = [outputs_of(m.model, *own, x) for m, *own in zip(models, steps, weights, strict=True)]
+        outputs = [outputs_of(m.model, s, w, x) for m, s, w in zip(models, steps, weights, strict=True)]
         return outputs[0] if len(models) == 1 else _together(task, outputs, is_softmax)
 
     layout, is_softmax = Layout(make_mesh(devices)), gives_probabilities(models[0].model)

@@ -42,13 +42,14 @@ class Feed:
 
     def __init__(self, source: Split | Batches, layout: Layout, folds: Sequence[np.ndarray] = ()) -> None:
         self.source, self.layout = source, layout
-        self._folds = [ArraySplit(rows, rows, rows) for rows in folds]  # which order indices as `fit` would
+        # A fold is a split of indices, so that its order is the one that `fit` would give its examples.
+        self._parts: Sequence[Any] = [ArraySplit(rows, rows, rows) for rows in folds] or [source]
 
     def steps(self, batch_size: int) -> int | None:
         """The steps in an epoch, if they are known. Folds all take as many as the smallest."""
         if isinstance(self.source, Batches):
             return self.source.steps
-        return min(part.steps(self._fitting(batch_size)) for part in self._folds or [self.source])
+        return min(part.steps(self._fitting(batch_size)) for part in self._parts)
 
     def chunks(
         self, members: Sequence[Stream], batch_size: int, epoch: int, start: int, steps: Callable[[], int]
@@ -61,7 +62,7 @@ class Feed:
             return
         is_resident = isinstance(source, ArraySplit) and source.nbytes <= DEVICE_BYTES
         shard = (0, 1) if is_resident else self.layout.shard
-        orders = {s: self._order(source, s, batch_size, epoch, shard)[start:] for s in dict.fromkeys(members)}
+        orders = {s: self._order(s, batch_size, epoch, shard)[start:] for s in dict.fromkeys(members)}
         if is_resident:
             yield from self._resident([orders[stream] for stream in members], steps)
         else:
@@ -70,11 +71,10 @@ class Feed:
 
     def _fitting(self, batch_size: int) -> int:
         """A split smaller than a batch is one batch. But hosts need equal shares, so there it repeats."""
-        parts: Any = self._folds or [self.source]
-        return batch_size if self.layout.shard[1] > 1 else min(batch_size, *map(len, parts))
+        return batch_size if self.layout.shard[1] > 1 else min(batch_size, *map(len, self._parts))
 
-    def _order(self, split: Split, stream: Stream, size: int, epoch: int, shard: tuple[int, int]) -> Any:
-        part = split if stream.fold is None else self._folds[stream.fold]
+    def _order(self, stream: Stream, size: int, epoch: int, shard: tuple[int, int]) -> Any:
+        part = self._parts[stream.fold or 0]
         order = part.order(self._fitting(size), seed=stream.seed, epoch=epoch, shard=shard)[
             : self.steps(size)
         ]
@@ -106,5 +106,5 @@ class Feed:
                 taken = [first, *itertools.islice(alike, min(steps(), limit) - 1)]  # noqa: B031
                 stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *itertools.chain(*taken))
                 arrays = self.layout.distribute(padded(stacked, limit * len(first)), axis=1)
-                rows = [np.arange(place, limit * len(first), len(first), np.int32) for place in places]
+                rows = [np.arange(place, limit * len(first), len(first), dtype=np.int32) for place in places]
                 yield Chunk(arrays, self.layout.stack(rows), len(taken), count(first) * self.layout.shard[1])

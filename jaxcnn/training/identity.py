@@ -24,7 +24,8 @@ def identify(settings: Mapping[str, Any], programs: Mapping[str, Program]) -> di
     Args:
         programs: each with the words that begin the names of its entries.
     """
-    settings, digests = dict(settings), {}
+    settings = dict(settings)
+    digests: dict[str, str] = {}
     for prefix, program in programs.items():
         settings |= {prefix + name: value for name, value in _settings(program).items()}
         digests |= {prefix + name: value for name, value in _digests(program).items()}

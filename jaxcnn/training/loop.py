@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcnn.data import Split
@@ -78,10 +79,11 @@ class Loop:
             )
         else:
             seeds = self.layout.stack([np.uint32(learner.stream.seed) for learner in slots])
-            self.state = program.init(self.values, seeds, program.first.start)
+            self.state = program.init(self.values, seeds, jax.device_get(program.first.start))
         pairs = zip(stored, self.weights() if stored else (), strict=True)
         self.best = [under("best.", arrays) or last for arrays, last in pairs] or [{} for _ in self.learners]
         self._steps_per_call = 1
+        self._has_unsaved_steps = False
         self._in_flight: tuple[Any, Chunk] | None = None
         self._saved = self._clock = time.monotonic()
 
@@ -110,7 +112,7 @@ class Loop:
             self.state, losses = self.program.steps(
                 self.values, self.state, done.rows, done.arrays, np.int32(done.steps)
             )
-            self._in_flight = losses, done
+            self._in_flight, self._has_unsaved_steps = (losses, done), True
             with self._reading():
                 chunk = next(chunks, None)  # while the devices work
             self._tally()
@@ -154,7 +156,7 @@ class Loop:
     def _rescue(self) -> None:
         """Write a checkpoint within an epoch."""
         self._tally()
-        if self.save and any(progress.batches for progress in self._active().values()):
+        if self.save and self._has_unsaved_steps:
             self._checked_weights()
             self._checkpoint()
 
@@ -162,7 +164,7 @@ class Loop:
         self._time()
         if self.save:
             self.save(self)
-        self._saved = time.monotonic()
+        self._saved, self._has_unsaved_steps = time.monotonic(), False
 
     def _tally(self) -> None:
         if self._in_flight is None:
@@ -205,9 +207,13 @@ class Loop:
         data: Any = [learner.validation for learner in self._filled(self.learners)]
         if data[0] is None or not self._active():
             return [None] * self.size
-        with self._reading():
-            members = self.values, self.program.weights(self.state)
-            return self.program.score(members, data, self.validation_batch_size)
+        members = self.values, self.program.weights(self.state)
+        try:
+            return self.program.score(members, data, self.validation_batch_size, self._reading)
+        except Exception:  # such as from a user's metric
+            if not self.layout.mesh.is_multi_process:
+                self._rescue()
+            raise
 
     def _record(self, progress: Progress, row: Row) -> None:
         history = progress.history

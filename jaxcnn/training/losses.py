@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxcnn.data import VOID, Task
 from jaxcnn.data.losses import Loss
+from jaxcnn.data.trees import rebuilt
 from jaxcnn.ops.operands import is_float
 from jaxcnn.training import jaxprs
 
@@ -39,14 +40,14 @@ def aligned(loss: Loss) -> Loss:
     """
 
     def safe(outputs: Any, targets: Any) -> Array:
-        (leaves, structure), said = jax.tree.flatten(targets), jax.tree.leaves(outputs)
+        leaves, said = jax.tree.leaves(targets), jax.tree.leaves(outputs)
         for index, leaf in enumerate(leaves):
             for output in said[index : index + 1] if len(said) == len(leaves) else said:
                 if output.shape == (*leaf.shape, 1) or leaf.shape == (*output.shape, 1):
                     other = [*leaves[:index], leaf.reshape(output.shape), *leaves[index + 1 :]]
-                    leaves = min(leaves, other, key=lambda y: _excess(loss, outputs, structure.unflatten(y)))
+                    leaves = min(leaves, other, key=lambda y: _excess(loss, outputs, rebuilt(targets, y)))
                     break
-        return loss(outputs, structure.unflatten(leaves))
+        return loss(outputs, rebuilt(targets, leaves))
 
     return safe
 

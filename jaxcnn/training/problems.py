@@ -26,6 +26,7 @@ from jaxcnn.data.inference import infer_from_arrays
 from jaxcnn.data.task import numbered
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
+from jaxcnn.models.weights import example_for
 from jaxcnn.training.batches import Batches, as_pair, count, first_batch, for_floats, is_arrays
 from jaxcnn.training.step import Batch
 
@@ -53,7 +54,7 @@ class Problem:
     @property
     def model_inputs(self) -> Any:
         """The shapes of its inputs as the model gets them."""
-        return _model_inputs(self.preprocessing)
+        return example_for(self.preprocessing)
 
     def with_task(self, task: Task) -> Self:
         """The same data, for a task that takes the same targets."""
@@ -104,12 +105,10 @@ def make_problem(model: nn.Layer | Trained, data: Any, validation: Any = None, t
         )
     known, steps = (trained.task, trained.preprocessing) if trained else (None, None)
     if is_arrays(data):
-        told: Any = {"task": task, "validation": 0.1 if validation is None else validation}
-        if known and not isinstance(task, Task):
-            told["classes"] = known.classes
-            told["task"] = task or (known if known.kind in ("multilabel", "segmentation", "heads") else None)
-            told |= {"classes": None} if isinstance(told["task"], Task) else {}
-        data = from_arrays(*data, preprocessing=steps, **told)
+        told = _binding(known) if task is None else task
+        classes = None if known is None or isinstance(told, Task) else known.classes
+        held_out = 0.1 if validation is None else validation
+        data = from_arrays(*data, validation=held_out, task=told, classes=classes, preprocessing=steps)
     elif not isinstance(data, Dataset):
         return _from_batches(layer, data, validation, task, known, steps)
     elif validation is not None or task is not None:
@@ -135,8 +134,8 @@ def _from_batches(
     outputs = _outputs(model, steps)
     if told is not None:
         task = told if isinstance(told, Task) else _stated(told, outputs)
-    elif known and (known.mean or known.kind not in ("classification", "regression")):
-        task = known
+    elif binding := _binding(known):
+        task = binding
     else:
         task = _settled(task_of_batch(x, y, outputs), known, outputs, None)
     if is_arrays(validation):
@@ -150,6 +149,13 @@ def _from_batches(
             "these batches never end, and so neither would an epoch. Leave out Grain's repeat()."
         )
     return Problem(train, held_out, None, task, steps, example, outputs, None)
+
+
+def _binding(known: Task | None) -> Task | None:
+    """A model's own task, if it says more than arrays or a batch could: then they are read by it."""
+    if known and (known.kind in ("multilabel", "heads") or known.levels or known.ignore or known.mean):
+        return known
+    return None
 
 
 def _unmeasured(x: np.ndarray) -> Preprocessing:
@@ -168,7 +174,7 @@ def _stated(kinds: Any, outputs: Any) -> Task:
 def _settled(task: Task, known: Task | None, outputs: Any, targets: Any) -> Task:
     """The data's task as the model will have it. `known` is the model's own, if it has been trained."""
     if isinstance(task, Heads):
-        if jax.tree.structure(outputs) != jax.tree.structure(task.heads):
+        if trees.named_leaves(outputs).keys() != trees.named_leaves(task.heads).keys():
             return AS_THEY_ARE
         before = dict(known.parts()) if known else {}
         heads = [
@@ -211,15 +217,11 @@ def _with_classes_of(task: Task, known: Any, outputs: int) -> Task:
     return dataclasses.replace(task, names=classes)
 
 
-def _model_inputs(steps: Preprocessing) -> Any:
-    return jax.tree.map(lambda part: part.update(dtype=np.float32), steps.example(2))
-
-
 def _outputs(model: nn.Layer, steps: Preprocessing) -> Any:
     def outputs(key: jax.Array, x: Any) -> Any:
         return model.apply(*model.init(key, x), x)[0]
 
-    return jax.eval_shape(outputs, jax.random.key(0), _model_inputs(steps))
+    return jax.eval_shape(outputs, jax.random.key(0), example_for(steps))
 
 
 def _with_scaling_of(trained: Preprocessing, data: Preprocessing) -> Preprocessing:

@@ -112,7 +112,7 @@ def curves(history: Sequence[Row]) -> "Figure":
     epochs = [row["epoch"] for row in history]
     for name in "train_loss", *names:
         colour, label = ("C0", "training") if name == "train_loss" else ("C1", "validation")
-        values = [row.get(name) for row in history]
+        values: Any = [row.get(name) for row in history]
         panels.get(name, panels["loss"]).plot(epochs, values, ".-", color=colour, label=label)
     for metric, panel in panels.items():
         style_by_epoch(panel, metric)

@@ -1,5 +1,6 @@
 """Scoring one model or many, with every example counted exactly once."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -111,13 +112,19 @@ class Scorer:
     layout: devices.Layout
     gives_probabilities: bool = False
 
-    def __call__(self, weights: Any, data: Sequence[Split | Batches], batch_size: int) -> list[Evaluation]:
-        """Score each member on its own entry of `data`. Those that several have are read once."""
+    def __call__(
+        self,
+        weights: Any,
+        data: Sequence[Split | Batches],
+        batch_size: int,
+        reading: Any = contextlib.nullcontext,
+    ) -> list[Evaluation]:
+        """Score each member on its own entry of `data`. Each is read once, inside `reading()`."""
         sources = {id(source): source for source in data}
         places = [list(sources).index(id(source)) for source in data]
         totals = [_Totals(self.metrics) for _ in data]
         forward, judge = self._compiled[len(sources) > 1]
-        for batches, rows in self._batches(list(sources.values()), batch_size):
+        for batches, rows in self._batches(list(sources.values()), batch_size, reading):
             x, y = self.layout.stack([batches[i] for i in places]) if len(sources) > 1 else batches[0]
             x, y = (x, y) if self.layout.has_members else self.layout.distribute((x, y))
             outputs = forward(weights, x)
@@ -145,7 +152,7 @@ class Scorer:
             jnp.log(jnp.maximum(outputs, 1e-37)) if self.gives_probabilities and task.classes else outputs
         )
         loss = losses.for_task(task, self.loss)(outputs, targets) if self.loss else task.loss(logits, targets)
-        findings = {"loss": jnp.mean(loss), "weight": task.weight(targets).sum()}
+        findings: dict[str, Any] = {"loss": jnp.mean(loss), "weight": task.weight(targets).sum()}
         tallies = self.metrics.tallies()
         for index, (head, _, *part) in enumerate(task.parts(logits, targets)):
             if head in tallies:
@@ -155,7 +162,7 @@ class Scorer:
         return findings
 
     def _batches(
-        self, sources: Sequence[Split | Batches], batch_size: int
+        self, sources: Sequence[Split | Batches], batch_size: int, reading: Any
     ) -> Iterator[tuple[list[Batch], list[np.ndarray]]]:
         """For each source, this host's share of a batch, padded; and the real rows of all the shares."""
         hosts, size = self.layout.shard[1], 0
@@ -163,7 +170,8 @@ class Scorer:
         steps = itertools.zip_longest(*(self._shares(source, batch_size) for source in sources))
         blank = None
         while True:
-            shares = next(steps, [None] * len(sources))
+            with reading():
+                shares = next(steps, [None] * len(sources))
             lengths = np.array([0 if share is None else count(share) for share in shares])
             lengths = devices.gather(lengths) if hosts > 1 else lengths[None]
             if not lengths.any():

@@ -56,6 +56,8 @@ class Signals:
                 raise self._postponed
             yield
         except Exception:
+            if not self._save:  # it is the saving that failed
+                raise
             self._save = None
             save()
             if self.number:

@@ -64,7 +64,7 @@ def with_own_loss(problem: Problem, model: nn.Layer | Trained) -> Problem:
 def _preparation(problem: Problem, augment: Any) -> Callable[[Array, Any, Any], Batch]:
     """A `Trainer`'s `prepare`: augment a batch, then normalise it."""
     if isinstance(augment, Augmentation):
-        augment = functools.partial(augment, num_classes=len(problem.task.classes or ()) or None)
+        augment = functools.partial(augment, num_classes=problem.task.outputs or None)
 
     def prepare(key: Array, x: Any, y: Any) -> Batch:
         x, y = (x, y) if augment is None else augment(key, x, y)

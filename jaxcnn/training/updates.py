@@ -109,7 +109,9 @@ def _after_one_update(optimizer: optax.GradientTransformation, state: Any, param
 
 def _states(state: Any, kind: type) -> list[Any]:
     """The states of one kind, at any depth."""
-    found = [x for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind)) if isinstance(x, kind)]
+    found: list[Any] = [
+        x for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind)) if isinstance(x, kind)
+    ]
     return found + [inner for outer in found for inner in _states(tuple(outer), kind)]
 
 

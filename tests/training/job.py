@@ -9,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 
 import jaxcnn
 from jaxcnn import data, nn
@@ -35,6 +36,13 @@ def fit(out=None, **changes):
     settings |= {"augment": data.Augmentation(flip=0.5), "average": 0.5, "keep_best": True}
     settings |= {"monitor": "val_loss", "devices": 1, "checkpoint_minutes": 0, "verbose": False}
     return jaxcnn.fit(**settings | changes, out=out)
+
+
+def sweep(out=None, **changes):
+    """Twelve members: three settings, two seeds and two folds, of which the best go on to a second epoch."""
+    settings = {"grid": {"rate": [0.05, 1e-4, 3e38]}, "seeds": 2, "folds": 2, "halving": 2, "epochs": 2}
+    settings |= {"batch_size": 8, "keep_best": True, "verbose": False} | changes
+    return jaxcnn.sweep(lambda hp: (MODEL, optax.sgd(hp["rate"])), dataset(), out=out, **settings)
 
 
 def signal_at(number, event, text):
@@ -78,6 +86,7 @@ def main():
     parser.add_argument("--file-limit", type=int)
     parser.add_argument("--host", nargs=2, type=int, metavar=("PORT", "INDEX"))
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--sweep", action="store_true")
     options = parser.parse_args()
     jax.config.update("jax_default_matmul_precision", "highest")
     jax.config.update("jax_num_cpu_devices", options.devices)
@@ -86,7 +95,10 @@ def main():
         signal_at(signal.Signals[options.signal[0]], *options.signal[1:])
     if options.file_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (options.file_limit, options.file_limit))
-    fit(options.out, resume=True, **changes)
+    if options.sweep:
+        print(sweep(options.out, resume=True).rows, sweep(halving=None).rows[0], sep="\n")
+    else:
+        fit(options.out, resume=True, **changes)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,22 @@
 """Several devices and hosts give one device's results, BatchNorm, dropout and augmentation included."""
 
+import ast
 import signal
 import socket
 
 import jax
 import numpy as np
 import optax
+import pytest
 
 import jaxcnn
 from jaxcnn import nn
 from tests.training import job
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def test_a_run_moves_from_four_devices_to_two(tmp_path, start_job, assert_like_whole_run):
@@ -20,12 +27,29 @@ def test_a_run_moves_from_four_devices_to_two(tmp_path, start_job, assert_like_w
 
 
 def test_two_hosts_each_read_half(tmp_path, start_job, assert_like_whole_run):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     for process in [start_job(tmp_path, "--host", port, host) for host in range(2)]:
         output, _ = process.communicate(timeout=300)
         assert (process.returncode, output.count("read 4 of 8")) == (0, 3), output
     assert_like_whole_run(tmp_path, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_sweep_spreads_over_two_hosts_which_stop_and_resume_together(tmp_path, start_job):
+    def run(*arguments):
+        port = free_port()
+        hosts = [start_job(tmp_path, "--sweep", "--host", port, host, *arguments) for host in range(2)]
+        return [(process.communicate(timeout=200)[0], process.returncode) for process in hosts]
+
+    for output, status in run("--signal", "SIGTERM", "os.rename", "members/1/"):  # which only host 0 does
+        assert status == 128 + signal.SIGTERM, output
+    alone = job.sweep(devices=1)
+    for output, status in run():
+        assert status == 0, output
+        rows, best = (ast.literal_eval(line) for line in output.splitlines() if "'rank'" in line)
+        assert [*rows, best] == [pytest.approx(row, abs=1e-4) for row in [*alone.rows, alone.rows[0]]]
+    x = job.dataset().test.inputs
+    np.testing.assert_allclose(jaxcnn.load(tmp_path / "model").predict(x), alone.best.predict(x), atol=1e-4)
 
 
 def test_every_device_works_on_its_part_even_of_an_uneven_batch():

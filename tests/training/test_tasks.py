@@ -55,7 +55,7 @@ def test_masks_with_void_pixels_weights_and_dice():
 
 
 def test_one_hot_batches_are_classes():
-    batches = [(X[i : i + 20], np.eye(3)[Y[i : i + 20]]) for i in (0, 20, 40)]
+    batches = [(X[i : i + 20], np.eye(3, dtype=int if i else float)[Y[i : i + 20]]) for i in (0, 20, 40)]
     run = fit(nn.Dense(3), batches, optax.sgd(1.0), epochs=4, validation=batches)
     said = run.trained.predict(X)
     np.testing.assert_allclose(said.sum(1), 1, rtol=1e-5)
