@@ -81,7 +81,7 @@ def sweep(
     if halving and folder is None and layout.mesh.is_multi_process:
         raise JaxcnnError("between rungs, members wait in a folder that every host must see. Pass out=.")
     each = [recipe.parts(point)[2] for point in points]
-    source = SharedData(recipe.parts(points[0])[0], data, shared, folds, layout, each, inherited or None)
+    source = SharedData(recipe.parts(points[0])[0], data, shared, folds, layout, each, bool(inherited))
     for point in points:  # a traced value cannot be checked
         model, optimizer, own = recipe.parts(point)
         make_plan(model, optimizer, source.problem, source.feed, own)

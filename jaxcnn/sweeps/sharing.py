@@ -1,7 +1,7 @@
 """The data that a sweep's members share, and its folds."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,9 @@ class SharedData:
         folds: int | None,
         layout: Layout,
         each: Sequence[Options],
-        inherited: Mapping[str, str] | None,
+        is_of_format_1: bool,
     ) -> None:
-        self._layout, self._inherited = layout, inherited
+        self._layout, self._is_of_format_1 = layout, is_of_format_1
         self._has_own_loss = any(own.loss is not None for own in each)  # then all learn the same targets
         if folds and options.validation is not None:
             raise JaxcnnError("the folds are the validation data. Leave out `validation` or `folds`.")
@@ -59,7 +59,7 @@ class SharedData:
     def _settled(self, model: Any) -> Problem:
         problem = make_problem(model, *self._given)
         problem = with_own_loss(problem, model) if self._has_own_loss else problem
-        return format_1.as_begun(self._inherited, problem) if self._inherited else problem
+        return format_1.as_begun(problem, model) if self._is_of_format_1 else problem
 
 
 def _resident(split: Any) -> Any:

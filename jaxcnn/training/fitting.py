@@ -72,7 +72,7 @@ def fit(
     problem = make_problem(model, data, chosen.validation, chosen.task)
     problem = problem if chosen.loss is None else with_own_loss(problem, model)
     if inherited := folder and folder.inherited():
-        problem, chosen = format_1.as_begun(inherited, problem), format_1.with_monitor(inherited, chosen)
+        problem, chosen = format_1.as_begun(problem, model), format_1.with_monitor(inherited, chosen)
     chosen = dataclasses.replace(
         chosen, keep_best=bool(chosen.keep_best or chosen.patience or chosen.monitor)
     )

@@ -12,13 +12,9 @@ from jaxcnn.training.options import Options
 from jaxcnn.training.problems import AS_THEY_ARE, Problem
 
 
-def as_begun(settings: Mapping[str, str], problem: Problem) -> Problem:
+def as_begun(problem: Problem, model: Any) -> Problem:
     """The problem as format 1 saw it: float targets were values to regress on, in the user's units."""
-    targets = problem.example[1]
-    if (
-        getattr(targets, "dtype", None) != "float32"
-        or settings.get(f"{identity.DATA}classes", "none") != "none"
-    ):
+    if getattr(problem.example[1], "dtype", None) != "float32" or getattr(model, "classes", None):
         return problem
     return problem.with_task(problem.task.unscaled() if problem.task.kind == "regression" else AS_THEY_ARE)
 

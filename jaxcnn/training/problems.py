@@ -118,6 +118,8 @@ def make_problem(model: nn.Layer | Trained, data: Any, validation: Any = None, t
     steps = data.preprocessing if steps is None else _with_scaling_of(steps, data.preprocessing)
     example = next(data.train.gather(np.zeros((1, 1), int)))
     settled = _settled(data.task, known, outputs := _outputs(layer, steps), example[1])
+    if not _binding(known) and _may_be_bounded(layer, settled):
+        settled = settled.unscaled()
     return Problem(
         data.train, data.validation or None, data.test or None, settled, steps, example, outputs, data
     )
@@ -149,6 +151,25 @@ def _from_batches(
             "these batches never end, and so neither would an epoch. Leave out Grain's repeat()."
         )
     return Problem(train, held_out, None, task, steps, example, outputs, None)
+
+
+def last_layer(model: nn.Layer | Trained) -> nn.Layer:
+    """The layer that gives a model's outputs their values, as far as it can be seen."""
+    layer = model.model if isinstance(model, Trained) else model
+    for _, inner in reversed(layer.layers) if isinstance(layer, nn.Sequential) else ():
+        if not isinstance(last := last_layer(inner), nn.Identity | nn.Flatten | nn.Dropout):
+            return last
+    return layer
+
+
+def _may_be_bounded(model: nn.Layer, task: Task) -> bool:
+    """Whether standardised targets might be out of the model's reach, as they are after a sigmoid.
+
+    A layer of the user's own may hide one. But its targets then lie within ±1, and need no scaling.
+    """
+    scales = [pair for _, head in task.parts() for pair in zip(head.mean, head.std, strict=True)]
+    is_activation = type(last_layer(model)).__module__ == nn.ReLU.__module__
+    return is_activation or all(std > 0.02 and math.hypot(mean, std) <= 1 for mean, std in scales)
 
 
 def _binding(known: Task | None) -> Task | None:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcnn import nn
 from jaxcnn.data.losses import Loss, cross_entropy
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.nn.normalisation import hold_statistics, release_statistics
 from jaxcnn.ops.operands import is_float, precise
 from jaxcnn.training import losses, paths, updates
 
@@ -85,12 +86,15 @@ class Trainer:
         x, y = batch if self.prepare is None else self.prepare(data_key, *batch)
         if self.dtype is not None:  # beside an image, integers may be indices
             x = jax.tree.map(lambda part: part.astype(self.dtype) if is_float(part) or part is x else part, x)
-        model = self._for_training(state.params)
+        frozen = "*" if self.freeze_statistics else paths.spelt_out(self.freeze, state.params)
 
         def objective(trainable: Tree, model_state: Tree = state.state) -> tuple[Array, Tree]:
             params = paths.overlaid(state.params, trainable)
-            outputs, model_state = model.apply(params, model_state, x, train=True, key=model_key)
-            return jnp.mean(losses.aligned(self.loss)(jax.tree.map(precise, outputs), y)), model_state
+            held = hold_statistics(model_state, lambda path: paths.matches(path, frozen))
+            outputs, held = self.model.apply(params, held, x, train=True, key=model_key)
+            return jnp.mean(losses.aligned(self.loss)(jax.tree.map(precise, outputs), y)), release_statistics(
+                held
+            )
 
         trainable = paths.trainable(state.params, self.freeze)
         (loss, model_state), gradients = jax.value_and_grad(objective, has_aux=True)(trainable)
@@ -129,16 +133,6 @@ class Trainer:
         if state.average is None:
             return state.params, state.state
         return paths.overlaid(state.params, state.average[0]), state.average[1]
-
-    def _for_training(self, params: Tree) -> nn.Layer:
-        frozen = paths.spelt_out(self.freeze, params)
-
-        def in_training(path: str, layer: nn.Layer) -> nn.Layer:
-            if isinstance(layer, nn.BatchNorm) and (self.freeze_statistics or paths.matches(path, frozen)):
-                return dataclasses.replace(layer, frozen=True)
-            return layer
-
-        return nn.map_layers(in_training, self.model)
 
     def _averaged(self, state: TrainState, weights: Weights) -> Weights | None:
         # Statistics are averaged along with the weights: the latest ones describe other weights.

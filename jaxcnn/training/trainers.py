@@ -18,7 +18,7 @@ from jaxcnn.ops.operands import is_float
 from jaxcnn.training import losses
 from jaxcnn.training.feeds import Feed
 from jaxcnn.training.options import Options
-from jaxcnn.training.problems import Problem
+from jaxcnn.training.problems import AS_THEY_ARE, Problem, last_layer
 from jaxcnn.training.step import Batch, Trainer, Weights
 
 _TRAINERS_OWN = Trainer.__dataclass_fields__.keys() - {"loss"}  # the options that it takes as they are
@@ -57,8 +57,14 @@ def has_default_loss(problem: Problem) -> bool:
 
 def with_own_loss(problem: Problem, model: nn.Layer | Trained) -> Problem:
     """A user's loss need not compare like with like, so only a model's own standardisation stays."""
+    if _gives_labels_probabilities(problem, model):
+        return problem.with_task(AS_THEY_ARE)
     is_kept = isinstance(model, Trained) and model.task == problem.task
     return problem if is_kept else problem.with_task(problem.task.unscaled())
+
+
+def _gives_labels_probabilities(problem: Problem, model: nn.Layer | Trained) -> bool:
+    return problem.task.kind == "multilabel" and isinstance(last_layer(model), nn.Sigmoid | nn.HardSigmoid)
 
 
 def _preparation(problem: Problem, augment: Any) -> Callable[[Array, Any, Any], Batch]:
@@ -95,6 +101,8 @@ def _training_loss(model: nn.Layer, problem: Problem, options: Options) -> Loss:
         )
     if (own is cross_entropy or (own is None and task.classes)) and gives_probabilities(model):
         raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Softmax.")
+    if _gives_labels_probabilities(problem, model):
+        raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Sigmoid.")
     if own is None or (own is cross_entropy and task.kind in ("classification", "segmentation")):
         weights = problem.class_weights(options.class_weights)
         return functools.partial(

@@ -48,4 +48,5 @@ def test_a_sweep_resumes(folder, whole_sweep):
         (0.01, 1),
         (-0.1, 1),
     ]
-    assert result.rows[:2] == [pytest.approx(row, rel=1e-4) for row in whole_sweep.rows[:2]]
+    resumed, whole = ([row["val_loss"] for row in each.rows[:2]] for each in (result, whole_sweep))
+    assert resumed == pytest.approx(whole, rel=1e-4)

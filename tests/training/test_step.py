@@ -118,6 +118,22 @@ def test_frozen_batch_norm_uses_its_stored_statistics():
     assert np.any(end.params["body"]["batch_norm0"]["scale"] != 1)
 
 
+class Hiding(nn.Layer):
+    """It does not tell of its children."""
+
+    def init(self, key, x):
+        return network().init(key, x)
+
+    def apply(self, params, state, x, **options):
+        return network().apply(params, state, x, **options)
+
+
+@pytest.mark.parametrize("options", [{"freeze": "body"}, {"freeze_statistics": True}])
+def test_a_batch_norm_inside_your_own_layer_freezes_too(options):
+    start, end = start_and_end(Trainer(Hiding(), optax.sgd(0.1), **options))
+    assert_same(end.state, start.state)
+
+
 def test_a_frozen_backbone_costs_no_backward_pass_and_no_optimiser_state():
     def measure(freeze):
         trainer = Trainer(network(), optax.adam(0.1), freeze=freeze)

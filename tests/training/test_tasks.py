@@ -11,6 +11,7 @@ import pytest
 import jaxcnn
 from jaxcnn import JaxcnnError, data, nn
 from jaxcnn.models import Trained
+from jaxcnn.training import problems
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(60, 4)).astype("float32")
@@ -26,6 +27,28 @@ def test_values_are_standardised_for_training_and_scored_in_their_units():
     assert run.history[0]["val_mae"] > 10 > run.history[-1]["val_mae"]
     again = fit(run.trained, (X[:20], metres[:20] + 100), optax.sgd(0.0))  # its outputs keep their meaning
     assert again.history[0]["val_mae"] == pytest.approx(100, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("last", "targets", "is_standardised"),
+    [
+        (nn.Identity(), 50 + X, True),
+        (nn.Sequential(nn.ReLU(), nn.Flatten()), 50 + X, False),
+        (nn.Lambda(jax.nn.sigmoid), abs(np.tanh(X)), False),
+        (nn.Lambda(jax.numpy.negative), 1e-6 * X, True),
+    ],
+)
+def test_targets_stay_within_the_reach_of_a_last_activation(last, targets, is_standardised):
+    problem = problems.make_problem(nn.Sequential(nn.Dense(4), last), (X, targets))
+    assert bool(problem.task.mean) == is_standardised
+
+
+def test_a_last_sigmoid_is_never_applied_twice():
+    model, tags = nn.Sequential(nn.Dense(3), nn.Sigmoid()), X[:, :3] > 0
+    with pytest.raises(JaxcnnError, match="Remove the last Sigmoid"):
+        fit(model, (X, tags), optax.sgd(1.0))
+    trained = fit(model, (X, tags), optax.sgd(9.0), loss=optax.squared_error).trained
+    assert ((trained.predict(X) > 0.5) == tags).mean() > 0.7
 
 
 def test_several_labels_are_learnt_and_evaluated_by_their_own_loss():
@@ -77,10 +100,10 @@ def test_a_loaders_normalised_floats_feed_a_model_of_bytes():
 
 @dataclasses.dataclass(frozen=True)
 class TwoByTwo(nn.Layer):
-    """Two inputs and two heads, with params that are no dict."""
+    """Two inputs and two heads, with params that are no dict, and a key for its state."""
 
     def init(self, key, x):
-        return (jax.numpy.zeros((4, 3)), [jax.numpy.zeros((2, 1))]), ()
+        return (jax.numpy.zeros((4, 3)), [jax.numpy.zeros((2, 1))]), key
 
     def apply(self, params, state, x, *, train=False, key=None):
         return {"kind": x["look"] @ params[0], "size": x["sound"] @ params[1][0]}, state
@@ -91,7 +114,7 @@ TARGETS = {"kind": Y, "size": 50 + 10 * X[:, 3]}
 
 
 def test_pytrees_of_inputs_and_targets(tmp_path):
-    options = {"epochs": 5, "metrics": ["f1"], "monitor": "val_size_rmse"}
+    options = {"epochs": 5, "metrics": ["f1"], "monitor": "val_size_rmse", "average": 1e-9}
     run = fit(TwoByTwo(), (INPUTS, TARGETS), optax.sgd(0.3), out=tmp_path, **options)
     said, scores = run.trained.predict(INPUTS), jaxcnn.evaluate(run.trained, (INPUTS, TARGETS)).scores
     assert scores["kind_accuracy"] == (said["kind"].argmax(1) == Y).mean() > 0.8
