@@ -143,7 +143,7 @@ def segmentation(folder: Path, config, epochs=10, size=8) -> None:
         return f"mean IoU {overlaps.mean():.3f}, {counts.trace() / counts.sum():.1%} of pixels"
 
     encoder = "tu-" + config["model"]["pretrained"].removeprefix("timm/")
-    model = smp.Unet(encoder, classes=count).to(memory_format=torch.channels_last)
+    model = smp.Unet(encoder, encoder_weights=True, classes=count).to(memory_format=torch.channels_last)
     (x, y), validation = read("train"), read("val")
     steps, dice = len(x) // size, smp.losses.DiceLoss("multiclass", ignore_index=void)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)

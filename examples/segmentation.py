@@ -27,10 +27,13 @@ def main(epochs=10):
         epochs=epochs,
         batch_size=16,
     )
-    counts = run.test.confusion
-    overlaps = counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())
+    overlaps = np.array([row["iou"] for row in run.test.per_class])
     for name, overlap in zip(CLASSES, overlaps, strict=True):
         print(f"{name:10} intersection over union {overlap:.2f}")
+
+    images, _ = pictures(4, seed=2)
+    (mask,) = run.trained.masks(np.hstack(images), tile=24)  # a wider picture than any that it was trained on
+    print(f"a mask of shape {mask.shape}, {(mask == 0).mean():.0%} of it background")
     return overlaps
 
 

@@ -17,7 +17,7 @@ from PIL import Image
 import jaxcnn
 from jaxcnn import cli, nn
 from jaxcnn.config import read
-from jaxcnn.config.running import load_inputs
+from jaxcnn.config.running import build, load_inputs
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 COLOURS = {"[red]": (200, 30, 30), "blue": (30, 30, 200)}  # the first would be markup to rich
@@ -150,6 +150,40 @@ def test_tags_from_a_table_to_predictions(tmp_path):
     (row,) = json.loads(output_of("predict", run, photos / "14.png", "--format", "json"))
     assert {each["class"] for each in row["top"] if each["probability"] > 0.5} == {"dark", "warm"}
     assert "average_precision" in output_of("evaluate", run)
+
+
+def test_the_segmentation_config_from_masks_to_masks(tmp_path):
+    random = np.random.RandomState(0)
+    for part in ("images", "masks"):
+        (tmp_path / "roads" / part).mkdir(parents=True)
+    for index in range(10):
+        mask = random.choice(np.uint8([0, 1, 11]), (6, 10))
+        Image.fromarray(mask).save(tmp_path / f"roads/masks/{index}.png")
+        Image.fromarray(mask * 20).convert("RGB").save(tmp_path / f"roads/images/{index}.png")
+    model, steps = (
+        nn.Sequential(nn.Conv(2, 1), nn.MaxPool(2), nn.Flatten()),
+        jaxcnn.data.Preprocessing((4, 4, 3)),
+    )
+    jaxcnn.models.Trained(model, *model.init(jax.random.key(0), (1, 4, 4, 3)), None, steps).save(
+        tmp_path / "start"
+    )
+    changes = [f"data.path={tmp_path}/roads", f"model.pretrained={tmp_path}/start", "data.size=4"]
+    changes += ["train.epochs=1", "train.freeze=backbone", "optimizer.name=sgd"]
+    run = tmp_path / "run"
+    output = output_of("train", CONFIGS / "segmentation.toml", "--out", run, *(f"--set={c}" for c in changes))
+    assert "segmentation, 2 classes ('0', '1'), 11 is void" in output
+    start, trained = jaxcnn.load(tmp_path / "start"), jaxcnn.load(run / "model")
+    jax.tree.map(np.testing.assert_array_equal, trained.params["backbone"], start.params)
+    assert trained.params["decoder"]["mix0"]["norm"]["bias"].any()
+    last = json.loads((run / "metrics.jsonl").read_text())
+    assert json.loads(output_of("evaluate", run, "--json"))["iou"] == pytest.approx(last["val_iou"])
+    image = tmp_path / "roads/images/3.png"
+    (row,) = json.loads(
+        output_of("predict", run, image, "--out", tmp_path, "--tile", "4", "--format", "json")
+    )
+    np.testing.assert_array_equal(Image.open(row["mask"]), trained.masks(image, tile=4)[0], strict=True)
+    named = read(overrides=[changes[0], "data.ignore=11", "model.name=convnet"])
+    assert list(build(named, *load_inputs(named))[0].children) == ["backbone", "decoder", "head"]
 
 
 def test_every_command_opens_an_unfinished_run(tmp_path):

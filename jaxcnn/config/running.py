@@ -8,7 +8,10 @@ from jaxcnn import data, models, nn
 from jaxcnn.config import schema
 from jaxcnn.config.reading import read
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.models import decoder
+from jaxcnn.models.heads import is_per_pixel
 from jaxcnn.models.storage import local_path
+from jaxcnn.models.weights import blank_weights, example_for
 from jaxcnn.training import Run, fit, folder, identity, make_optimizer
 from jaxcnn.training.options import Options
 
@@ -44,7 +47,9 @@ def load_inputs(
         trained = trained.with_preprocessing(crop_rounding="nearest")
     dataset = load_data(config.data, trained)
     task = dataset.task
-    if not task.names or (trained.task.kind, trained.task.names) != (task.kind, task.names):
+    if task.kind == "segmentation" and not trained.is_per_pixel:
+        trained = trained.with_decoder(task)
+    elif not task.names or (trained.task.kind, trained.task.names) != (task.kind, task.names):
         trained = trained.with_head(task, outputs=_outputs(dataset))
     return dataset, trained
 
@@ -54,7 +59,7 @@ def build(
 ) -> tuple[Any, Any, dict[str, Any]]:
     """The model, the optimiser and the other arguments of `fit`. The config's numbers may be traced."""
     return (
-        trained or build_model(config.model, _outputs(dataset)),
+        trained or _untrained(config.model, dataset),
         lambda steps: make_optimizer(**dict(config.optimizer), steps=steps),
         {"augment": data.Augmentation(**dict(config.augment)), **dict(config.train)},
     )
@@ -80,6 +85,14 @@ def build_model(section: schema.Model, outputs: int) -> nn.Layer:
             last = {"name": "head", "features": outputs, **last}
         return models.layer_from_spec([*body, last])
     return models.create(str(section.name), **{"num_classes": outputs, **section.options})
+
+
+def _untrained(section: schema.Model, dataset: data.Dataset) -> nn.Layer:
+    model = build_model(section, _outputs(dataset))
+    if dataset.task.kind != "segmentation" or not section.name:
+        return model
+    blank, x = blank_weights(model, dataset.preprocessing), example_for(dataset.preprocessing)
+    return model if is_per_pixel(model, blank, x) else decoder.around(model, blank, x, dataset.task.outputs)
 
 
 def _outputs(dataset: data.Dataset) -> int:

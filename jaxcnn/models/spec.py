@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcnn import nn
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.models.decoder import Decoder, EncoderDecoder
 from jaxcnn.models.unet import Skip
 from jaxcnn.models.vgg import GrowTo
 from jaxcnn.nn.combinators import kind
@@ -19,7 +20,7 @@ Spec = dict[str, Any]
 _EXPORTED = [getattr(nn, name) for name in nn.__all__ if name not in ("Layer", "Composite")]
 BUILT_IN: dict[str, type] = {
     kind(cls): cls
-    for cls in (*_EXPORTED, GrowTo, Skip)
+    for cls in (*_EXPORTED, Decoder, EncoderDecoder, GrowTo, Skip)
     if isinstance(cls, type) and issubclass(cls, nn.Layer)
 }
 _GROUPS = nn.Sequential, nn.Concat

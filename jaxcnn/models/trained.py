@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
@@ -18,7 +17,7 @@ from jaxcnn.checks import check_count
 from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task, trees
 from jaxcnn.data.task import numbered
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models import batching, heads, masks, storage
+from jaxcnn.models import batching, decoder, heads, masks, storage
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
 from jaxcnn.nn.activations import gives_probabilities
@@ -75,6 +74,11 @@ class Trained:
     def classes(self) -> tuple[str, ...] | None:
         """The name of each class, or None if the task has none."""
         return self.task.classes
+
+    @property
+    def is_per_pixel(self) -> bool:
+        """Whether the model's output is a map."""
+        return heads.is_per_pixel(self.model, (self.params, self.state), example_for(self.preprocessing))
 
     def logits(self, images: Any, batch_size: int | None = None) -> Any:
         """The outputs for a batch, one example, an image, a file or a folder, or a list of those.
@@ -138,7 +142,7 @@ class Trained:
         With `classes=None` the head is for regression, and has `outputs` outputs.
         """
         task = self._new_task(classes, outputs)
-        if task.kind == "segmentation" and not self._is_per_pixel():
+        if task.kind == "segmentation" and not self.is_per_pixel:
             raise JaxcnnError("this model has no outputs for each pixel. For masks, use with_decoder.")
         model, params = heads.with_head(
             self.model,
@@ -149,6 +153,20 @@ class Trained:
             has_head=self.classes is not None,
         )
         return dataclasses.replace(self, model=model, params=params, task=task)
+
+    def with_decoder(
+        self, classes: Outputs, *, key: Array | None = None, outputs: int = 1, width: int = decoder.WIDTH
+    ) -> Self:
+        """A U-Net with outputs for every pixel, whose backbone is this model less its pooling and head.
+
+        The arguments are those of `with_head`. The decoder has `width` channels for each unit of stride.
+        """
+        task, steps = self._new_task(classes, outputs), self.preprocessing.uncropped()
+        if task.classes and not isinstance(classes, Task):
+            task = Task("segmentation", task.names)
+        weights, x = (self.params, self.state), example_for(steps)
+        model = decoder.around(self.model, weights, x, task.outputs, width)
+        return type(self)(model, *heads.on_backbone(model, weights, x, key), task, steps)
 
     def with_preprocessing(self, **changes: Any) -> Self:
         """This model with other settings for its inputs, such as `shape` or `normalised_floats`."""
@@ -189,7 +207,7 @@ class Trained:
         names: Any = numbered(int(classes)) if isinstance(classes, Integral) else classes
         if self.task is not None and self.task.classes:
             return Task(self.task.kind, names)
-        return Task("segmentation" if self._is_per_pixel() else "classification", names)
+        return Task("segmentation" if self.is_per_pixel else "classification", names)
 
     def _new_task(self, classes: Outputs, outputs: int) -> Task:
         """The task of a fresh head. Its values are named, so that `fit` will standardise them."""
@@ -197,12 +215,6 @@ class Trained:
             raise JaxcnnError("this task has several heads. Build them yourself, with nn.Composite.")
         check_count("outputs", outputs)
         return task if task.names else Task("regression", tuple(f"output{i}" for i in range(outputs)))
-
-    def _is_per_pixel(self) -> bool:
-        x = example_for(self.preprocessing)
-        y, _ = jax.eval_shape(self.model.apply, self.params, self.state, x)
-        shape = getattr(y, "shape", ())
-        return len(shape) == len(self.preprocessing.shape) + 1 and math.prod(shape[1:-1]) > 1
 
     def _takes(self, preprocessing: Preprocessing) -> bool:
         try:

@@ -11,6 +11,8 @@ from jaxcnn.models.spec import BUILT_IN
 RELU = {"type": "relu"}
 REQUIRED = {"features": 4, "window": [3, 1], "size": 2, "body": [RELU], "layers": [RELU, RELU]}
 REQUIRED |= {"single": 1, "small": [2, 3], "large": [4, 5], "pooled": 6}
+REQUIRED |= {"strides": [2, 1], "narrow": [RELU], "skip": [RELU], "mix": [RELU]}
+REQUIRED |= {"backbone": RELU, "decoder": RELU, "head": RELU}
 
 
 @pytest.mark.parametrize("kind", sorted(BUILT_IN.keys() - {"lambda"}))
