@@ -27,14 +27,18 @@ def _is_convolution(op: Any) -> bool:
     return isinstance(op, Convolution) and op.solve_for != KERNEL
 
 
+def _measures_batch(op: Any) -> bool:
+    return isinstance(op, Moments) and not op.per_example
+
+
 def moments_after_bias(node: Node) -> list[Value] | None:
     """A bias only moves the mean."""
-    if node.op != Moments() or node.inputs[0].op != _BIAS or node.inputs[0].uses != 2:
+    if not _measures_batch(node.op) or node.inputs[0].op != _BIAS or node.inputs[0].uses != 2:
         return None
     x, bias = node.inputs[0].inputs
     if bias.shape != node.output.shape or bias.dtype != node.output.dtype:
         return None
-    mean, offset, variance = call(Moments(), x).node.outputs  # type: ignore[union-attr]
+    mean, offset, variance = call(node.op, x).node.outputs  # type: ignore[union-attr]
     return [mean, call(lax.add, offset, call(lax.stop_gradient, bias)), variance]
 
 
@@ -160,7 +164,7 @@ def pipeline(node: Node) -> Value | None:
 
 def measured_on_the_way(node: Node) -> list[Value] | None:
     """A convolution measures the moments of what it writes."""
-    if node.op != Moments() or (x := node.inputs[0]).op is None or x.node is None:
+    if not _measures_batch(node.op) or (x := node.inputs[0]).op is None or x.node is None:
         return None
     *_, before, last = None, *(stage.op for stage in _stages(x))
     if not (_is_convolution(last) or (_is_convolution(before) and can_follow(last) and last.only_adds)):

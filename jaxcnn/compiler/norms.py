@@ -100,16 +100,20 @@ class Norms:
     """The rules, and what they have found in one graph."""
 
     graph: Graph
-    squared: set[tuple[Value, bool]] = dataclasses.field(
-        default_factory=set
-    )  # feature maps, and if by example
+    # Each is by feature map, and by whether it is for each example.
+    squared: dict[tuple[Value, bool], Moments] = dataclasses.field(default_factory=dict)
     moments: dict[tuple[Value, bool], Node] = dataclasses.field(default_factory=dict)
 
     def lift(self) -> None:
         self.graph.rewrite([_sum_of_sums])
         for node in self.graph.nodes:
             if (found := self._summed(node)) and len(found[0]) == 2:
-                self.squared.add((found[0][0].x, found[1]))
+                key, vectors = (found[0][0].x, found[1]), found[0][0].vectors
+                is_centred = any(
+                    n.name == "reduce_sum" for n in ancestors(vectors, lambda n: not n.output.is_map)
+                )
+                if is_centred or key not in self.squared:
+                    self.squared[key] = Moments(per_example=found[1], about_zero=not is_centred)
         if self.squared:
             self.graph.rewrite([self.sum_from_moments])
         self.graph.rewrite([self.affine], backwards=True)
@@ -151,9 +155,9 @@ class Norms:
         """A sum over a feature map of which some node takes the squares."""
         if (found := self._summed(node)) is None or (key := (found[0][0].x, found[1])) not in self.squared:
             return None
-        maps, (x, per_example) = found[0], key
+        maps, x = found[0], key[0]
         if key not in self.moments:
-            measured: Any = call(Moments(per_example), x).node
+            measured: Any = call(self.squared[key], x).node
             self.moments[key] = call(Differentiable(), x, *measured.outputs).node  # type: ignore[assignment]
         mean, offset, variance = (
             reshaped(v, (v.size // x.shape[-1], x.shape[-1])) for v in self.moments[key].outputs

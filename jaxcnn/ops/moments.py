@@ -48,24 +48,31 @@ def merged(moments: Arrays, axis: int) -> Arrays:
 
 @dataclasses.dataclass(frozen=True)
 class Moments(Op):
-    """x -> each channel's moments, over the batch or `per_example`. They have no derivative by themselves."""
+    """x -> each channel's moments, over the batch or `per_example`. They have no derivative by themselves.
+
+    `about_zero` says that the program asked for plain sums of squares, so an accelerator need do no better.
+    """
 
     per_example: bool = False
+    about_zero: bool = False
 
     def define(self, *args: Array) -> Arrays:
-        # One pass over the array: sums about a cell of each example lose few digits to a large mean.
-        x = precise(args[0])
-        space = tuple(range(1, x.ndim - 1))
-        cell = x[:, *(slice(n // 2, n // 2 + 1) for n in x.shape[1:-1])]
-        is_cell = jnp.zeros(x.shape[1:-1], bool).at[*(n // 2 for n in x.shape[1:-1])].set(True)
-        mean = jnp.where(is_cell[None, ..., None], x, 0).sum(space)  # as a sum, it comes from the same pass
-        offset, square = ((x - cell).mean(space), jnp.square(x - cell).mean(space))
-        moments = mean, offset, jnp.maximum(square - jnp.square(offset), 0)
-        return moments if self.per_example else [v[0] for v in merged(moments, 0)]
-
-    def define_for_cpu(self, *args: Array) -> Arrays:
-        axes = tuple(range(self.per_example, args[0].ndim - 1))
-        return [v.squeeze(axes) for v in moments_over(args[0], axes)]
+        # One pass over the array: sums about the mean of a few cells lose no digits to a large mean.
+        x, axes = precise(args[0]), tuple(range(self.per_example, args[0].ndim - 1))
+        sample = x[
+            :,
+            *(
+                slice(n // 8, None, (n + 3) // 4) if isinstance(n, int) else slice(None)
+                for n in x.shape[1:-1]
+            ),
+        ]
+        mean = sample.mean(axes, keepdims=True)
+        mean = jnp.zeros_like(mean) if self.about_zero else mean
+        offset, square = (
+            (x - mean).mean(axes),
+            jnp.square(mean - x).mean(axes),
+        )  # XLA would store a shared term
+        return mean.squeeze(axes), offset, jnp.maximum(square - jnp.square(offset), 0)
 
     def kernel(self, *args: Array) -> Arrays:
         return by_example(kernels.moments, self.per_example)(args[0])
