@@ -12,7 +12,6 @@ from jaxcnn import compiler, nn, ops
 from jaxcnn.analysis.taps import Call, outputs_of
 from jaxcnn.compiler.graph import Graph, ancestors
 from jaxcnn.errors import JaxcnnError, ShapeError
-from jaxcnn.nn.activations import without_softmax
 from jaxcnn.nn.layer import Tree
 from jaxcnn.ops.operands import floating, precise
 
@@ -24,9 +23,12 @@ def saliency(model: nn.Layer, params: Tree, state: Tree, x: Tree, target: Tree =
     their logits add up, and a `target` such as `{"colour": 2}` picks among them. With several inputs there is
     a map for each. Simonyan et al., "Deep Inside Convolutional Networks", 2013.
     """
-    model = without_softmax(model)  # the gradient of a confident probability vanishes
     x = jax.tree.map(lambda leaf: leaf if jnp.ndim(leaf) < 2 else floating(leaf)[0], x)
-    gradient = jax.grad(lambda x: _scores(model.apply(params, state, x)[0], target), allow_int=True)(x)
+
+    def score(x: Tree) -> Array:  # of logits, since the gradient of a confident probability vanishes
+        return _scores(compiler.with_logits(lambda: model.apply(params, state, x)[0]).logits, target)
+
+    gradient = jax.grad(score, allow_int=True)(x)
     return jax.tree.map(lambda g: jnp.abs(g).max(-1) if g.ndim > 1 else None, gradient)
 
 
@@ -39,13 +41,17 @@ def grad_cam(
     all zero. `target` is as in `saliency`. `layer` is a path, by default that of the last feature map. With
     several inputs, each gets the last that depends on it, or None. Selvaraju et al., "Grad-CAM", 2017.
     """
-    model, x = without_softmax(model), jax.tree.map(lambda a: floating(a)[0] if jnp.ndim(a) > 2 else a, x)
+    x = jax.tree.map(lambda leaf: floating(leaf)[0] if jnp.ndim(leaf) > 2 else leaf, x)
     inputs, structure = jax.tree.flatten(x)
     chosen, zeros = _last_maps(model, params, state, x, layer)
 
     def score(nudges: dict[Call, Array]) -> tuple[Array, dict[Call, Array]]:
-        logits, found = outputs_of(model, params, state, x, [path for path, _ in nudges], nudges)
-        return _scores(logits, target), {call: y for call, y in found if call in nudges}
+        def outputs() -> tuple[Tree, dict[Call, Array]]:
+            output, found = outputs_of(model, params, state, x, [path for path, _ in nudges], nudges)
+            return output, {call: y for call, y in found if call in nudges}
+
+        (_, features), _, (logits, _) = compiler.with_logits(outputs)
+        return _scores(logits, target), features
 
     gradients, features = jax.grad(score, has_aux=True)(zeros)
     pairs = zip(chosen, inputs, strict=True)

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcnn import nn
+from jaxcnn import compiler, nn
 from jaxcnn.checks import check_count
 from jaxcnn.errors import ShapeError, unknown
-from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.nn.layer import Tree
 from jaxcnn.window import spatial_shape
 
@@ -55,10 +54,10 @@ def shift_consistency(
 
     @jax.jit
     def predict(params: Tree, state: Tree, x: Array) -> Array:
-        y = model.apply(params, state, x)[0].astype(jnp.float32)
+        y = compiler.with_logits(lambda: model.apply(params, state, x)[0]).logits.astype(jnp.float32)
         if y.ndim != 2 or y.shape[-1] < 2:
             raise ShapeError(f"the model's output has shape {y.shape}, but this needs (batch, classes).")
-        return y if gives_probabilities(model) else jax.nn.softmax(y)
+        return jax.nn.softmax(y)
 
     agreements, changes = [], []
     for batch in np.split(np.asarray(x), range(batch_size, len(x), batch_size)):

@@ -43,15 +43,23 @@ def accelerate(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
         if _is_enclosed() or not _runs_on_cpu():
             return function(*args, **options)
         graph, finish = trace(lambda: function(*args, **options))
-        optimise(graph)
-        for node in graph.nodes:
-            nesting.accelerate_inside(node, accelerate)
-        return finish(graph.evaluate())
+        return finish(run(graph))
 
     return accelerated
 
 
-def trace(function: Callable[[], Result]) -> tuple[Graph, Callable[[list[Any]], Result]]:
+def run(graph: Graph) -> list[Any]:
+    """The outputs of a graph that has no inputs, by way of the kernels if JAX runs on the CPU."""
+    if _runs_on_cpu() and not _is_enclosed():
+        optimise(graph)
+        for node in graph.nodes:
+            nesting.accelerate_inside(node, accelerate)
+    return graph.evaluate()
+
+
+def trace(
+    function: Callable[[], Result], inline_all: bool = False
+) -> tuple[Graph, Callable[[list[Any]], Result]]:
     """The graph of a function's arrays, and a function from those to its whole result.
 
     The arguments stay in its closure, so those that are no arrays need no care.
@@ -65,7 +73,7 @@ def trace(function: Callable[[], Result]) -> tuple[Graph, Callable[[list[Any]], 
         return selected(structures[0][1], found)
 
     # A function that is one jit stays one, or an eager call would run it an operation at a time.
-    graph = Graph.of(jax.make_jaxpr(as_written(arrays))(), keep_lone_jit=True)
+    graph = Graph.of(jax.make_jaxpr(as_written(arrays))(), keep_lone_jit=not inline_all)
     ((structure, is_traced),) = structures
     return graph, lambda results: jax.tree.unflatten(
         structure, merged(is_traced, map(_as_array, results), leaves)

@@ -253,6 +253,11 @@ class Graph:
             needed.update(value.node for value in (node.inputs if results is node.outputs else results))
         self._tidy()
 
+    def add_outputs(self, values: Iterable[Value]) -> None:
+        """Return these too."""
+        self.outputs += values
+        self._tidy()
+
     def _tidy(self) -> None:
         """Drop what nothing needs, and count the uses of the rest."""
         self.outputs = [value.current() for value in self.outputs]

@@ -1,11 +1,12 @@
 """From a Python function to a call in an XLA program: compile it, cache it, register it and launch it."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from llvmlite import ir
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 from jaxcnn.cores import CORES
 from jaxcnn.kernels import ffi, workers
@@ -86,8 +88,16 @@ def load() -> None:
         machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
         for name in map(_name, KERNELS):
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(engine.get_function_address(name)), "cpu")
+            _register(name, engine.get_function_address(name))
         _machine_code.append(engine)
+
+
+def _register(name: str, address: int) -> None:
+    jax.devices("cpu")  # until XLA has started, JAX would put the call off, and its error with it
+    try:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), "cpu")
+    except jax.errors.JaxRuntimeError as error:
+        raise NotImplementedError(f"this jaxlib refuses them: {error}") from error
 
 
 @functools.cache
@@ -96,9 +106,27 @@ def compiled(function: Callable[..., Any]) -> Any:
     # numba notices changes to the function's own file only, so the cache entry's name carries the rest.
     function.__qualname__ = _name(function)
     try:
-        return numba.cfunc(signature(function), error_model="numpy", cache=True)(function)
+        with _checked_cache(function):
+            return numba.cfunc(signature(function), error_model="numpy", cache=True)(function)
     except (RuntimeError, OSError):  # no folder can be written
         return numba.cfunc(signature(function), error_model="numpy")(function)
+
+
+@contextlib.contextmanager
+def _checked_cache(function: Callable[..., Any]) -> Iterator[None]:
+    """numba would run a damaged cache file. So each gets a hash, and one that lacks or fails it goes."""
+    folder, pattern = Path(FunctionCache(function).cache_path), f"*.{_name(function)}-*.nb[ic]"
+
+    def hash_of(file: Path) -> Path:
+        return file.with_name(f"{file.name}.{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}")
+
+    for file in folder.glob(pattern):
+        if not hash_of(file).exists():
+            file.unlink(missing_ok=True)
+    yield
+    for file in folder.glob(pattern):
+        with contextlib.suppress(OSError):  # another process has just taken it away
+            hash_of(file).touch()
 
 
 def _name(function: Callable[..., Any]) -> str:

@@ -57,7 +57,7 @@ class Moments(Op):
     about_zero: bool = False
 
     def define(self, *args: Array) -> Arrays:
-        # One pass over the array: sums about the mean of a few cells lose no digits to a large mean.
+        # One pass over the array: sums about a mean of a few cells lose no digits to a large mean.
         x, axes = precise(args[0]), tuple(range(self.per_example, args[0].ndim - 1))
         sample = x[
             :,
@@ -66,13 +66,19 @@ class Moments(Op):
                 for n in x.shape[1:-1]
             ),
         ]
-        mean = sample.mean(axes, keepdims=True)
+        mean = sample.mean(range(1, x.ndim - 1), keepdims=True)
+        # Over devices, XLA merges the exchanges of parallel branches better if this one is no sum.
+        mean = mean if self.per_example else mean.max(0, keepdims=True, initial=-jnp.inf)
         mean = jnp.zeros_like(mean) if self.about_zero else mean
         offset, square = (
             (x - mean).mean(axes),
             jnp.square(mean - x).mean(axes),
         )  # XLA would store a shared term
         return mean.squeeze(axes), offset, jnp.maximum(square - jnp.square(offset), 0)
+
+    def define_for_cpu(self, *args: Array) -> Arrays:
+        axes = tuple(range(self.per_example, args[0].ndim - 1))
+        return [moment.squeeze(axes) for moment in moments_over(args[0], axes)]
 
     def kernel(self, *args: Array) -> Arrays:
         return by_example(kernels.moments, self.per_example)(args[0])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -134,6 +133,25 @@ def _follow_first_maximum(window: Window, primals: Arrays, tangents: Arrays) -> 
     return window_max(x, window), arrays[1]
 
 
+def _to_first_maximum_of_each_tile(x: Array, cotangent: Array, window: Window) -> Array:
+    """The gradient of a max pool whose windows lie side by side, which needs no scatter."""
+    batch, channels, within = x.shape[0], x.shape[-1], range(2, 2 * x.ndim - 2, 2)
+    covered = [n * k for n, k in zip(window.output, window.size, strict=True)]
+    tiles = x[:, *map(slice, covered)].reshape(batch, *_interleaved(window), channels)
+    rows = jnp.moveaxis(tiles, within, range(len(within)))
+    first = rows.reshape(math.prod(window.size), *cotangent.shape).argmax(0)
+    taps = np.arange(math.prod(window.size)).reshape(
+        [n if a in within else 1 for a, n in enumerate(tiles.shape)]
+    )
+    routed = jnp.where(taps == jnp.expand_dims(first, within), jnp.expand_dims(cotangent, within), 0)
+    rest = [(0, n - m) for n, m in zip(window.input, covered, strict=True)]
+    return jnp.pad(routed.reshape(batch, *covered, channels), [(0, 0), *rest, (0, 0)])
+
+
+def _interleaved(window: Window) -> list[int]:
+    return [size for pair in zip(window.output, window.size, strict=True) for size in pair]
+
+
 @dataclasses.dataclass(frozen=True)
 class MaxPool(OpWithGradient):
     """x -> (the maxima, a note of which tap won)."""
@@ -155,6 +173,8 @@ class MaxPool(OpWithGradient):
     def define_gradient(self, args: Arrays, cotangent: Array, moving: Sequence[bool]) -> Arrays:
         if max(self.window.dilation) > 1:
             return super().define_gradient(args, cotangent, moving)
+        if self.window.stride == self.window.size and not any(map(any, self.window.padding)):
+            return [_to_first_maximum_of_each_tile(args[0], cotangent, self.window)]
         # JAX's own rule compiles quickly for any window. NaN must beat numbers, and those the padding.
         x = jnp.nan_to_num(args[0], nan=np.inf, posinf=np.inf)
         return jax.vjp(lambda x: _reduce(x, -np.inf, lax.max, self.window), x)[1](cotangent)
@@ -177,9 +197,8 @@ class WindowSum(Op):
             return [_reduce(x, 0, lax.add, window).astype(args[0].dtype)]
         shape = x.shape[0], *window.input, x.shape[-1]
         if self.is_upsampling:
-            pairs = itertools.chain(*zip(window.output, window.size, strict=True))
             x = jnp.expand_dims(x, range(2, 2 * x.ndim - 2, 2))
-            x = jnp.broadcast_to(x, (shape[0], *pairs, shape[-1])).reshape(shape)
+            x = jnp.broadcast_to(x, (shape[0], *_interleaved(window), shape[-1])).reshape(shape)
         else:
             (x,) = jax.vjp(lambda x: _reduce(x, 0, lax.add, window), jnp.zeros_like(x, shape=shape))[1](x)
         return [x.astype(args[0].dtype)]

@@ -28,7 +28,7 @@ def guarded(array, at_end):
     return copy
 
 
-def run_between_guards(name, types, **_):
+def run_between_guards(name, types, input_output_aliases, **_):
     (function,) = (kernel for kernel in bridge.KERNELS if name.startswith(f"jaxcnn_{kernel.__name__}_"))
 
     def run(operands, at_end):
@@ -39,6 +39,8 @@ def run_between_guards(name, types, **_):
             guarded(np.full(shape, np.nan, np.float32), at_end)
             for shape in [scratch_size, *(t.shape for t in types)]
         )
+        for operand, result in input_output_aliases.items():  # in place, as XLA would run it
+            results[result] = copies[operand]
         memo = np.array([-1], np.int32)
         addresses = [array.ctypes.data for array in (memo, scratch, *copies, *results)]
         addresses[2] += workers.HEADER.itemsize
@@ -47,8 +49,9 @@ def run_between_guards(name, types, **_):
         )
         for number in range(tasks)[:: 1 if at_end else -1]:
             task(number, *addresses)
-        for copy, operand in zip(copies, operands, strict=True):
-            np.testing.assert_array_equal(copy, operand, "a kernel wrote to an operand")
+        for index, (copy, operand) in enumerate(zip(copies, operands, strict=True)):
+            if index not in input_output_aliases:
+                np.testing.assert_array_equal(copy, operand, "a kernel wrote to an operand")
         return [np.array(result) for result in results]
 
     def call(*operands):

@@ -1,18 +1,21 @@
 """The kernels as XLA calls them: where they are used, and under threads, devices and errors."""
 
 import concurrent.futures
+import functools
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 import optax
 import pytest
 
 import jaxcnn
-from jaxcnn import nn, ops
+from jaxcnn import kernels, nn, ops
 from jaxcnn.kernels import bridge, ffi, reduce
 from jaxcnn.training import Trainer
 
@@ -89,6 +92,36 @@ def test_the_structs_have_the_offsets_that_a_compiler_gives_them(tmp_path):
     command = ["c++", "-std=c++17", "-fsyntax-only", "-w", "-I", jax.ffi.include_dir(), tmp_path / "check.cc"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_jaxlib_that_refuses_our_version_leaves_the_work_to_xla_with_one_warning():
+    refusal = jax.errors.JaxRuntimeError("INVALID_ARGUMENT: the handler's API version is incompatible")
+    with (
+        mock.patch.object(jax.ffi, "register_ffi_target", side_effect=refusal),
+        mock.patch.object(bridge, "_machine_code", []),
+        mock.patch.object(kernels, "_available", functools.cache(kernels._available.__wrapped__)),
+        pytest.warns(UserWarning, match="using XLA.*API version") as warned,
+    ):
+        lowered = jax.jit(lambda x: ops.max_pool(ops.conv(x, jnp.ones((1, 1, 3, 1))), 1)).lower(X)
+    assert len(warned) == 1
+    np.testing.assert_allclose(lowered.compile()(X), X.sum(-1, keepdims=True), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "spoil"),
+    [("nbi", lambda data: b""), ("nbc", lambda data: data[:999] + bytes(999) + data[1998:])],
+)
+def test_a_damaged_cache_file_is_compiled_again(tmp_path, suffix, spoil):
+    def triple(number: int) -> int:
+        return 3 * number
+
+    with mock.patch.object(numba.config, "CACHE_DIR", str(tmp_path)):
+        build = functools.partial(bridge.compiled.__wrapped__, triple)
+        assert [build().cache_hits for _ in range(2)] == [0, 1]
+        (file,) = tmp_path.rglob(f"*.{suffix}")
+        file.write_bytes(spoil(file.read_bytes()))
+        assert [(again := build()).cache_hits for _ in range(2)] == [0, 1]
+    assert again.ctypes(5) == 15
 
 
 @pytest.mark.parametrize(("old", "new"), [("API_MAJOR 0", "API_MAJOR 1"), ("int64_t rank;", "")])

@@ -15,6 +15,7 @@ from jaxcnn.window import Window
 many = settings(max_examples=10 * settings.default.max_examples)
 channel_counts = st.integers(1, 20) | st.sampled_from([24, 32, 33, 64, 65, 100, 130])
 
+SLOPE = 0.2
 ACTIVATIONS = {
     "identity": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -22,6 +23,10 @@ ACTIVATIONS = {
     "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "silu": lambda x: x * scipy.special.expit(x),
     "gelu": lambda x: x * scipy.special.ndtr(x),
+    "gelu_tanh": lambda x: x * scipy.special.expit((8 / np.pi) ** 0.5 * (x + 0.044715 * np.float64(x) ** 3)),
+    "leaky_relu": lambda x: np.maximum(x, SLOPE * x),
+    "sigmoid": scipy.special.expit,
+    "tanh": np.tanh,
 }
 
 
@@ -86,6 +91,10 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
         assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
         fused = kernels.conv(x, w, window, groups, after=kernels.Epilogue(centre, gain, bias, dy, "identity"))
         assert_close(*fused, (y - centre) * gain + bias + dy)
+        shift = kernels.Epilogue(*normal(3, groups * inputs), x, "identity")
+        spread, *moments = kernels.conv(dy, w, window, groups, transposed=True, after=shift, measure=True)
+        assert_close(spread, (unpad(dx, window) - shift.mean) * shift.gain + shift.bias + x)
+        assert_close(moments[2], spread.reshape(-1, groups * inputs).var(0, np.float64))
 
         # With an epilogue before it, each kernel gives the bits of the separate passes.
         before = kernels.Epilogue(*normal(3, groups * inputs), None, "hard_swish")
@@ -221,6 +230,7 @@ def test_moments(between_guards, rows, channels, mean):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @given(st.integers(20, 2000), channel_counts, st.booleans())
+@example(100, 32, True)  # whole vectors, which are overwritten in place
 def test_epilogue_and_its_gradient(between_guards, activation, rows, channels, has_residual):
     x, dy, residual = 3 * normal(3, rows, channels)
     mean, gain, bias, slope, offset = normal(5, channels)
@@ -229,13 +239,17 @@ def test_epilogue_and_its_gradient(between_guards, activation, rows, channels, h
     dy[np.isin(np.round(before, 3), [-3, 0, 3, 6])] = 0  # at a kink, rounding picks the side
     inner = dy * (function(before + step) - function(before - step)) / (2 * step)
     with between_guards() as kernels:
-        epilogue = kernels.Epilogue(mean, gain, bias, residual if has_residual else None, activation)
+        epilogue = kernels.Epilogue(mean, gain, bias, residual if has_residual else None, activation, SLOPE)
         assert_close(kernels.pointwise(x, epilogue), function(before))
         actual, sums = kernels.activation_grad(x, dy, epilogue)
         assert_close(actual, inner)
         assert_sums(sums, inner, x - mean)
         dx = kernels.normalise_grad(actual, gain, kernels.MomentsGrad(x, mean, slope, offset))
         assert_close(dx, inner * gain + (x - mean) * slope + offset)
+        spending_inner = kernels.normalise_grad(
+            actual, gain, kernels.MomentsGrad(x, mean, slope, offset), False
+        )
+        np.testing.assert_array_equal(spending_inner, dx)
 
 
 @many
@@ -258,5 +272,5 @@ def test_activations_keep_nan_and_survive_extremes(between_guards, activation):
     x = np.array([[np.nan], [1e30], [-1e30], [200], [-200]], np.float32)
     zero = np.zeros(1, np.float32)
     with between_guards() as kernels:
-        y = kernels.pointwise(x, kernels.Epilogue(zero, zero + 1, zero, None, activation))
+        y = kernels.pointwise(x, kernels.Epilogue(zero, zero + 1, zero, None, activation, SLOPE))
     np.testing.assert_allclose(y, ACTIVATIONS[activation](x), rtol=1e-6, atol=1e-6)

@@ -9,6 +9,7 @@ import pytest
 
 import jaxcnn
 from jaxcnn import nn, reference
+from tests.compiler.common import assert_gradients_close
 from tests.ops.oracle import BACKENDS, assert_close, in_float64, normal, quick_jit, with_gradients
 
 (X,) = normal((2, 4, 5, 3))
@@ -19,6 +20,9 @@ ACTIVATIONS = {
     nn.SiLU(): lambda x: x / (1 + jnp.exp(-x)),
     nn.HardSwish(): lambda x: x * jnp.clip(x + 3, 0, 6) / 6,
     nn.GELU(): lambda x: x * jax.scipy.stats.norm.cdf(x),
+    nn.LeakyReLU(0.2): lambda x: jnp.maximum(x, 0.2 * x),
+    nn.Sigmoid(): lambda x: 1 / (1 + jnp.exp(-x)),
+    nn.Tanh(): lambda x: jnp.sinh(x) / jnp.cosh(x),
     nn.Identity(): lambda x: x,
 }
 
@@ -71,14 +75,12 @@ def check(model, train, compiled=quick_jit, backends=BACKENDS, x=X):
 
         return compiled(run)
 
-    def joined(y, gradients, plain):  # the gradient of a bias before BatchNorm is zero but for rounding
-        return y, np.concatenate([np.ravel(g) for g in jax.tree.leaves(gradients)]), plain
-
     expected = in_float64(results(lambda *args: step_by_step(model, *args, train)), params, state, x)
     for name in backends:
         with jaxcnn.backend(name):
-            got = results(lambda *args: model.apply(*args, train=train))(params, state, x)
-        assert_close(joined(*got), joined(*expected), label=f"{name}\n{model}")
+            got = results(jaxcnn.accelerate(lambda *args: model.apply(*args, train=train)))(params, state, x)
+        assert_close(got[::2], expected[::2], label=f"{name}\n{model}")
+        assert_gradients_close(got[1], expected[1])
 
 
 @pytest.mark.parametrize("train", [False, True])

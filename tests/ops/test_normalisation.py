@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import jaxcnn
 from jaxcnn import JaxcnnError, ops, reference
+from jaxcnn.ops.moments import Moments
 from tests.ops.oracle import BACKENDS, assert_agree, assert_close, in_float64, normal, with_gradients
 from tests.ops.strategies import batches, channel_counts
 
@@ -99,3 +100,30 @@ def test_bfloat16_has_float32_statistics(backend):
 def test_the_mistake_is_named(call, message):
     with pytest.raises(JaxcnnError, match=message):
         call(np.ones((2, 4, 4, 6)), np.ones(6))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        ops.moments,
+        ops.local_response_norm,
+        lambda x: ops.batch_norm(x, *[jnp.ones(2)] * 2),
+        lambda x: ops.batch_norm(x, *[jnp.ones(2)] * 4),
+        lambda x: ops.group_norm(x, *[jnp.ones(2)] * 2, groups=1),
+        lambda x: ops.layer_norm(x, *[jnp.ones(2)] * 2),
+    ],
+)
+def test_complex_input_is_refused(norm):
+    with pytest.raises(ValueError, match=r"complex64.*real and imaginary parts"):
+        norm(np.full((2, 3, 2), 1j, np.complex64))
+
+
+@pytest.mark.parametrize("per_example", [False, True])
+def test_an_accelerators_one_pass_over_the_moments_holds_at_a_mean_of_10_000(per_example):
+    x = np.float32(1e4) + normal((6, 9, 20, 3))[0]
+    mean, offset, variance = jax.jit(Moments(per_example).define)(x)
+    axes = (1, 2) if per_example else (0, 1, 2)
+    np.testing.assert_allclose(
+        np.float64(mean) + np.float64(offset), x.mean(axes, np.float64), rtol=0, atol=2e-5
+    )
+    assert_close(variance, x.var(axes, np.float64))
