@@ -128,7 +128,7 @@ def test_a_target_picks_a_head():
     weights = model.init(KEY, x)
     alone = nn.Sequential(encoder=POOLED, heads0=model.heads[0])
     assert_close(analysis.saliency(model, *weights, x, {"kind": 1}), analysis.saliency(alone, *weights, x, 1))
-    with pytest.raises(JaxcnnError, match="heads.*kind"):
+    with pytest.raises(JaxcnnError, match=r"heads.*kind"):
         analysis.saliency(model, *weights, x, 1)
 
 
