@@ -58,7 +58,7 @@ class Data(Section):
     seed: Whole = 0
     task: Annotated[Literal[KINDS] | None, AnyCase] = None  # type: ignore[valid-type]
     ignore: Annotated[int | str | list[int | str] | None, BeforeValidator(_numeric)] = None
-    size: Count | tuple[Count, ...] | None = None
+    size: Count | Annotated[tuple[Count, ...], Field(min_length=1)] | None = None
     channels: Annotated[Literal["first", "last", "none"] | None, AnyCase] = None
     label_column: str | list[str] | None = None
     regression: bool | None = None

@@ -46,7 +46,8 @@ def test_a_fine_tune_of_each_architecture(architecture, tmp_path):
 
 @pytest.mark.parametrize("source", HUB)
 def test_hub_models_and_their_preprocessing(source, tmp_path):
-    path = get_sample_data("grace_hopper.jpg", asfileobj=False)
+    photo = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))
+    photo.resize((1920, 1080)).save(path := tmp_path / "wide.png")  # a crop's margins are odd at this size
     trained = jaxcnn.pretrained(source)
     if source.startswith("timm/"):
         model = timm.create_model(f"hf-hub:{source}", pretrained=True).eval()
