@@ -30,7 +30,7 @@ def main(epochs=3):
             params, state, optimizer_state, loss = step(params, state, optimizer_state, step_key, *batch)
         print(f"epoch {epoch + 1}: last loss {loss:.3f}")
 
-    trained = jaxcnn.models.Trained(model, params, state, data.classes, data.preprocessing)
+    trained = jaxcnn.models.Trained(model, params, state, data.task, data.preprocessing)
     accuracy = jaxcnn.evaluate(trained, data).accuracy
     print(f"test accuracy {accuracy:.1%}")
     return accuracy
