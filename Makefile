@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 \
 	$(BIN)/pytest -n 2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-kernels test-notebooks test-slow test-peers lint bench
+.PHONY: demo test test-kernels test-notebooks test-slow test-peers test-gpu-programs lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/jaxcnn train
@@ -16,7 +16,7 @@ test: $(VENV)/.test
 	$(PYTEST)
 
 test-kernels: $(VENV)/.test
-	$(PYTEST) tests/kernels tests/ops -k "not another_target and not nowhere_to_cache"
+	$(PYTEST) tests/kernels tests/ops tests/compiler -k "not another_target and not nowhere_to_cache"
 
 test-notebooks: $(VENV)/.test
 	$(BIN)/pytest -n 2 --nbmake notebooks
@@ -26,6 +26,9 @@ test-slow: $(VENV)/.test
 
 test-peers: $(VENV)/.test $(VENV)/.bench
 	$(BIN)/pytest tests/peers
+
+test-gpu-programs: $(VENV)/.cuda
+	PYTHONPATH=$(VENV)/cuda $(BIN)/python -m benchmarks.gpu_programs $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -38,6 +41,13 @@ bench: $(VENV)/.bench
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	touch $@
+
+# In a folder of its own, or JAX would look for a GPU in every other target.
+$(VENV)/.cuda: $(VENV)/.test
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/cuda \
+		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
 	touch $@
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package

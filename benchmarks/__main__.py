@@ -13,10 +13,12 @@ from jaxcnn.kernels.host import TARGET
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, leave memory for PyTorch
 
-from benchmarks import input_pipeline, networks, operators, processes, sweeps
+from benchmarks import accelerated, input_pipeline, networks, operators, processes, sweeps
 
 SUITES = {
     "training": lambda: networks.training(options.names, options.compile),
+    "accelerate": lambda: accelerated.libraries_beside_nn(options.names),
+    "whole-step": lambda: accelerated.whole_steps(options.names),
     "inference": lambda: networks.inference(options.names, options.compile),
     "operators": lambda: operators.operators(options.seed, options.count),
     "vmap": lambda: sweeps.vmapped(options.names),

@@ -1,8 +1,8 @@
-"""`python -m benchmarks.gpu_programs [NETWORK ...]`: training steps compiled for an H100, beside Flax's.
+"""Training steps compiled for an H100, beside Flax's.
 
-It needs XLA's CUDA compiler, the `gpu-compiler` extra, but no GPU. Nothing runs, so these are no timings. It
-fails if a program of ours moves more bytes than Flax's, calls cuDNN otherwise or has more all-reduces, each
-by more than its margin.
+`make test-gpu-programs` installs XLA's CUDA compiler for it. It needs no GPU. Nothing runs, so these are no
+timings. It fails if a program of ours moves more bytes than Flax's, calls cuDNN otherwise or has more
+all-reduces, by more than the margins below.
 """
 
 import collections

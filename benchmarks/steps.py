@@ -54,7 +54,13 @@ def step_of(apply: Callable) -> Callable:
 
 
 def own_loop(
-    init: Callable, apply: Callable, x, y, members: int = 0, shared: bool = True
+    init: Callable,
+    apply: Callable,
+    x,
+    y,
+    members: int = 0,
+    shared: bool = True,
+    around_step: Callable = lambda f: f,
 ) -> Callable[[], object]:
     """The jitted step, or that of `members` models under vmap, on a shared batch or a batch each."""
 
@@ -62,7 +68,7 @@ def own_loop(
         params, state = init(key)
         return params, state, OPTIMIZER.init(params), key
 
-    step, key, x, y = step_of(apply), jax.random.key(0), jnp.asarray(x), jnp.asarray(y)
+    step, key, x, y = around_step(step_of(apply)), jax.random.key(0), jnp.asarray(x), jnp.asarray(y)
     if members:
         axis = None if shared else 0
         start, step, key = jax.vmap(start), jax.vmap(step, (0, axis, axis)), jax.random.split(key, members)

@@ -25,6 +25,8 @@ def _module(layer, shape, key):
             return eqx.nn.GroupNorm(layer.groups, channels)
         case nn.LayerNorm():
             return eqx.nn.LayerNorm(channels)
+        case nn.Dropout():
+            return eqx.nn.Dropout(layer.rate)
         case nn.MaxPool():
             w = window_of(layer, sizes)
             return eqx.nn.MaxPool2d(w.size, w.stride, w.padding)
@@ -35,7 +37,9 @@ def _module(layer, shape, key):
     return layer.__call__
 
 
-def _call(part, x):
+def _call(part, x, key):
+    if isinstance(part, eqx.nn.Dropout):
+        return part(x, key=key)
     for axis in range(1, x.ndim) if isinstance(part, eqx.nn.LayerNorm) else ():
         part = jax.vmap(part, axis, axis)
     return part(x)
@@ -50,17 +54,17 @@ class Network(eqx.Module):
 
         def build(layer, x):
             self.parts.append(part := _module(layer, x.shape, jax.random.fold_in(key, len(self.parts))))
-            return x if isinstance(part, eqx.nn.BatchNorm) else _call(part, x)
+            return x if isinstance(part, eqx.nn.BatchNorm) else _call(part, x, key)
 
         walk(model, x, build, jnp.concatenate)
 
-    def __call__(self, x, state):
+    def __call__(self, x, state, key):
         parts = iter(self.parts)
 
         def leaf(_, x):
             nonlocal state
             if not isinstance(part := next(parts), eqx.nn.BatchNorm):
-                return _call(part, x)
+                return _call(part, x, key)
             x, state = part(x, state)
             return x
 
@@ -78,7 +82,8 @@ def translate(model, x):
     def apply(params, state, x, key, train):
         network = eqx.nn.inference_mode(eqx.combine(params, *structure), not train)
         state = jax.tree.map(lambda array: array, state)  # Equinox marks the one that it is given as spent
-        y, state = jax.vmap(network, (0, None), (0, None), axis_name="batch")(jnp.moveaxis(x, -1, 1), state)
+        batched = jax.vmap(network, (0, None, 0), (0, None), axis_name="batch")
+        y, state = batched(jnp.moveaxis(x, -1, 1), state, jax.random.split(key, len(x)))
         return jnp.moveaxis(y, 1, -1), state
 
     return init, apply

@@ -25,6 +25,8 @@ def translate(model, x):
                     return hk.GroupNorm(layer.groups)(x)
                 case nn.LayerNorm():
                     return hk.LayerNorm(-1, True, True)(x)
+                case nn.Dropout():
+                    return hk.dropout(hk.next_rng_key(), layer.rate, x) if train else x
                 case nn.MaxPool():
                     w = window_of(layer, x.shape[1:-1])
                     return hk.max_pool(x, (1, *w.size, 1), (1, *w.stride, 1), "SAME")

@@ -27,6 +27,8 @@ def _layer(layer):
             return layers.GroupNormalization(layer.groups)
         case nn.LayerNorm():
             return layers.LayerNormalization()
+        case nn.Dropout():
+            return layers.Dropout(layer.rate)
         case nn.MaxPool():
             return layers.MaxPooling2D(layer.window, layer.stride, "same")
         case nn.Upsample():

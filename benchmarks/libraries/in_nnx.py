@@ -23,6 +23,8 @@ def _module(layer, x, rngs):
             return nnx.GroupNorm(channels, layer.groups, rngs=rngs)
         case nn.LayerNorm():
             return nnx.LayerNorm(channels, rngs=rngs)
+        case nn.Dropout():
+            return nnx.Dropout(layer.rate, rngs=rngs)
         case nn.MaxPool():
             w = window_of(layer, x.shape[1:-1])
             return lambda x: nnx.max_pool(x, w.size, w.stride, w.padding)

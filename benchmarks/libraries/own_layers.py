@@ -14,7 +14,7 @@ class Own(nn.Layer):
         return self.settings.init(key, x)
 
     def apply(self, params, state, x, *, train=False, key=None):
-        return step(self.settings, params, state, x, train)
+        return step(self.settings, params, state, x, train, key)
 
 
 def translate(model, x):

@@ -7,7 +7,7 @@ from benchmarks.libraries import walk
 from jaxcnn import nn, ops
 
 
-def step(layer, params, state, x, train):
+def step(layer, params, state, x, train, key):
     """One layer, as a user would write it."""
     match layer:
         case nn.ConvTranspose():
@@ -27,6 +27,8 @@ def step(layer, params, state, x, train):
             return ops.group_norm(x, **params, groups=layer.groups), state
         case nn.LayerNorm():
             return ops.layer_norm(x, **params), state
+        case nn.Dropout():
+            return layer.apply(params, state, x, train=train, key=key)
         case _:
             return layer(x), state
     return x + jnp.broadcast_to(params["bias"], x.shape) if "bias" in params else x, state
@@ -47,7 +49,7 @@ def translate(model, x):
         weights, new_state = zip(params, state, strict=True), []
 
         def leaf(layer, x):
-            x, own = step(layer, *next(weights), x, train)
+            x, own = step(layer, *next(weights), x, train, key)
             new_state.append(own)
             return x
 

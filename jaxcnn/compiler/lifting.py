@@ -154,9 +154,8 @@ def product(node: Node) -> Value | None:
     (inputs,), cell = summed[1 - side], (1,) * (x.ndim - 2)
     x, is_plain = arranged(x, order), storage_order(matrix)[0] == inputs
     kernel = arranged(matrix, (inputs, 1 - inputs) if is_plain else (1 - inputs, inputs))
-    op = Convolution(
-        Window.over(x.shape[1:-1], 1, 1, 0, 1), 1, OUTPUT if is_plain else INPUT, node.params["precision"]
-    )
+    window = Window.over(x.shape[1:-1], 1, 1, 0, 1)
+    op = Convolution(window, 1, OUTPUT if is_plain else INPUT, node.params["precision"], is_product=True)
     result = _apply(op, x, reshaped(kernel, cell + kernel.shape))
     free = list(np.argsort(order[:-1]))
     return transposed(result, [x.ndim - 1, *free] if side else [*free, x.ndim - 1])

@@ -151,6 +151,7 @@ class Convolution(Op):
     groups: int
     solve_for: int = OUTPUT
     precision: Any = None  # lax's; the kernels always have float32's
+    is_product: bool = False  # it was written as a matrix product, and an accelerator runs it as one
 
     @classmethod
     def over(
@@ -167,7 +168,7 @@ class Convolution(Op):
 
     @property
     def stages(self) -> list[str]:
-        name = f"{'×'.join(map(str, self.window.size))} convolution" if self.window.size else "dense product"
+        name = "dense product" if self.is_product else f"{'×'.join(map(str, self.window.size))} convolution"
         return [
             {OUTPUT: name, INPUT: f"transposed {name}", KERNEL: f"kernel gradient of {name}"}[self.solve_for]
         ]
@@ -214,9 +215,12 @@ class Convolution(Op):
     def _convolve(self, a: Array, b: Array, canonical: bool) -> Array:
         """All three cases as one `lax.conv_general_dilated` each."""
         window, groups = self.window, self.groups
-        if not window.size:
-            formulas = {OUTPUT: "ni,io->no", INPUT: "no,io->ni", KERNEL: "ni,no->io"}
-            return jnp.einsum(formulas[self.solve_for], a, b, precision=self.precision)
+        if self.is_product:
+            formulas = {OUTPUT: "...i,io->...o", INPUT: "...o,io->...i", KERNEL: "...i,...o->io"}
+            cell = range(len(window.size))
+            b = b if self.solve_for == KERNEL else b.squeeze(cell)
+            result = jnp.einsum(formulas[self.solve_for], a, b, precision=self.precision)
+            return lax.expand_dims(result, cell) if self.solve_for == KERNEL else result
         space, last = tuple(range(1, a.ndim - 1)), a.ndim - 1
         # A layout lists the axes that serve as batch (or output feature), as feature, and as space.
         image, weights = (0, last, *space), (last, last - 1, *range(last - 1))
@@ -257,6 +261,3 @@ class Convolution(Op):
             a, b, dimension_numbers=lax.ConvDimensionNumbers(image, weights, image), **settings
         )
         return jnp.moveaxis(lax.optimization_barrier(result), 0, -2)
-
-
-MATRIX_PRODUCT = Convolution(Window((), (), (), (), ()), groups=1)  # a window of no axes

@@ -6,7 +6,10 @@ it, and the variance.
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -37,6 +40,17 @@ def moments_over(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     return mean, offset, jnp.square(x - mean - offset).mean(axes, keepdims=True)
 
 
+def moments_in_float64(x: Array, axes: tuple[int, ...]) -> Arrays:
+    """The moments in one pass, and with one exchange between devices, from sums with digits to spare."""
+    with jax.enable_x64():
+        # As one reduction, since two in float64 would not fit the shared memory of one GPU kernel.
+        wide = x.astype(jnp.float64)[..., None, :]
+        is_square = lax.broadcasted_iota(jnp.int32, (*[1] * (x.ndim - 1), 2, 1), x.ndim - 1) == 1
+        mean, square = jnp.unstack((wide * jnp.where(is_square, wide, 1)).mean(axes), axis=-2)
+        rough = mean.astype(x.dtype)
+        return [rough, (mean - rough).astype(x.dtype), jnp.maximum(square - mean**2, 0).astype(x.dtype)]
+
+
 def merged(moments: Arrays, axis: int) -> Arrays:
     """The moments of a whole, from those of its equal parts, which lie along an axis that is kept."""
     mean, offset, variance = moments
@@ -57,34 +71,29 @@ class Moments(Op):
     about_zero: bool = False
 
     def define(self, *args: Array) -> Arrays:
-        # One pass over the array: sums about a mean of a few cells lose no digits to a large mean.
-        x, axes = precise(args[0]), tuple(range(self.per_example, args[0].ndim - 1))
-        sample = x[
-            :,
-            *(
-                slice(n // 8, None, (n + 3) // 4) if isinstance(n, int) else slice(None)
-                for n in x.shape[1:-1]
-            ),
-        ]
-        mean = sample.mean(range(1, x.ndim - 1), keepdims=True)
-        # Over devices, XLA merges the exchanges of parallel branches better if this one is no sum.
-        mean = mean if self.per_example else mean.max(0, keepdims=True, initial=-jnp.inf)
-        mean = jnp.zeros_like(mean) if self.about_zero else mean
-        offset, square = (
-            (x - mean).mean(axes),
-            jnp.square(mean - x).mean(axes),
-        )  # XLA would store a shared term
-        return mean.squeeze(axes), offset, jnp.maximum(square - jnp.square(offset), 0)
+        x, axes = precise(args[0]), self._axes(args[0])
+        if self.about_zero:
+            mean = x.mean(axes)
+            return jnp.zeros_like(mean), mean, jnp.square(x).mean(axes) - jnp.square(mean)
+        return lax.platform_dependent(
+            x, cuda=lambda x: moments_in_float64(x, axes), default=self.define_for_cpu
+        )
 
     def define_for_cpu(self, *args: Array) -> Arrays:
-        axes = tuple(range(self.per_example, args[0].ndim - 1))
+        axes = self._axes(args[0])
         return [moment.squeeze(axes) for moment in moments_over(args[0], axes)]
+
+    def result_types(self, *types: Any) -> Sequence[Any]:
+        return jax.make_jaxpr(self.define_for_cpu)(*types).out_avals
 
     def kernel(self, *args: Array) -> Arrays:
         return by_example(kernels.moments, self.per_example)(args[0])
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         return self(*args), [None] * 3
+
+    def _axes(self, x: Array) -> tuple[int, ...]:
+        return tuple(range(self.per_example, x.ndim - 1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,7 +66,7 @@ def after_upsampling(conv: Convolution, repeats: Window) -> Convolution | None:
         (k - 1 - low, k - 1 - high) for k, (low, high) in zip(window.size, window.padding, strict=True)
     )
     is_plain = (conv.solve_for, conv.groups, max(window.stride), max(window.dilation)) == (OUTPUT, 1, 1, 1)
-    if not is_plain or min(map(min, padding)) < 0:
+    if not is_plain or conv.is_product or min(map(min, padding)) < 0:
         return None
     size = tuple(k + factor - 1 for k, factor in zip(window.size, repeats.size, strict=True))
     stamp = Window(window.output, size, repeats.size, window.dilation, padding)

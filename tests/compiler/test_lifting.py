@@ -74,10 +74,10 @@ LIFTED = {
         lambda x: pool(lax.add, 0.0, (1, 2, 2, 1), (1, 1, 1, 1), window_dilation=(1, 2, 1, 1))(x) / 4,
         ["sum pool"],
     ),
-    "product": (lambda x: x @ KERNEL[0, 0].astype(x.dtype), ["1×1 convolution"]),
+    "product": (lambda x: x @ KERNEL[0, 0].astype(x.dtype), ["dense product"]),
     "matrix first": (
         lambda x: jnp.einsum("oi,nhwi->ohnw", KERNEL[0, 0].astype(x.dtype), x),
-        ["transposed 1×1 convolution"],
+        ["transposed dense product"],
     ),
     "scipy": (lambda x: jax.scipy.signal.convolve2d(x[0, ..., 0], x[1, :3, :2, 0]), ["3×2 convolution"]),
     "numpy": (lambda x: jnp.convolve(x.ravel(), x[0, 0, :5, 0]), ["5 convolution"]),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxcnn
 from jaxcnn import JaxcnnError, ops, reference
-from jaxcnn.ops.moments import Moments
+from jaxcnn.ops.moments import moments_in_float64
 from tests.ops.oracle import BACKENDS, assert_agree, assert_close, in_float64, normal, with_gradients
 from tests.ops.strategies import batches, channel_counts
 
@@ -118,11 +118,10 @@ def test_complex_input_is_refused(norm):
         norm(np.full((2, 3, 2), 1j, np.complex64))
 
 
-@pytest.mark.parametrize("per_example", [False, True])
-def test_an_accelerators_one_pass_over_the_moments_holds_at_a_mean_of_10_000(per_example):
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 2)])
+def test_a_gpus_way_to_the_moments_holds_at_a_mean_of_10_000(axes):
     x = np.float32(1e4) + normal((6, 9, 20, 3))[0]
-    mean, offset, variance = jax.jit(Moments(per_example).define)(x)
-    axes = (1, 2) if per_example else (0, 1, 2)
+    mean, offset, variance = jax.jit(lambda x: moments_in_float64(x, axes))(x)
     np.testing.assert_allclose(
         np.float64(mean) + np.float64(offset), x.mean(axes, np.float64), rtol=0, atol=2e-5
     )
