@@ -21,7 +21,7 @@ def _step(library: str, name: str, x, y, around_apply=lambda f: f, **options):
 
 
 def libraries_beside_nn(names: Sequence[str]) -> None:
-    """A training step with `accelerate` around the model's apply. A ratio above 1 means that `nn` is faster."""
+    """A training step with `accelerate` around the model's apply. Above 1, `nn` is the faster."""
     table = Table("training step", ["nn"], list(libraries.LIBRARIES))
     for name in names or DEFAULT:
         x, y = batch_for(name)

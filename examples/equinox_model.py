@@ -1,4 +1,4 @@
-"""An Equinox model through `fit`. Its params are the model's own pytree, and its layers are channels-first."""
+"""An Equinox model through `fit`. Its params are the model's own pytree, and it is channels-first."""
 
 import equinox as eqx
 import jax

@@ -27,6 +27,11 @@ def test_custom_layer():
     assert share != 0.5
 
 
+@pytest.mark.parametrize("library", ["flax", "equinox"])
+def test_another_librarys_model_goes_through_fit(library):
+    assert example(f"{library}_model")["main"](epochs=1) > 0.6
+
+
 def test_per_example_gradients():
     names = example("per_example_gradients")
     batch = names["main"]()

@@ -38,7 +38,7 @@ def moments_after_bias(node: Node) -> list[Value] | None:
     x, bias = node.inputs[0].inputs
     if bias.shape != node.output.shape or bias.dtype != node.output.dtype:
         return None
-    mean, offset, variance = call(node.op, x).node.outputs  # type: ignore[union-attr]
+    mean, offset, variance = call(node.op, x).siblings
     return [mean, call(lax.add, offset, call(lax.stop_gradient, bias)), variance]
 
 
@@ -49,7 +49,7 @@ def batch_norm_after_bias(node: Node) -> Value | None:
     x, mean, _, _, *rest = node.inputs
     if mean.inputs[0] is x or not isinstance(mean.op, Moments):
         return None
-    return call(node.op, mean.inputs[0], *mean.node.outputs, *rest)
+    return call(node.op, mean.inputs[0], *mean.siblings, *rest)
 
 
 def convolution_of_upsampled(node: Node) -> Value | None:
@@ -60,8 +60,9 @@ def convolution_of_upsampled(node: Node) -> Value | None:
 def _of_upsampled(op: Convolution, x: Value, kernel: Value) -> Value | None:
     if not (is_op(x, WindowSum) and x.op.is_upsampling and x.op.weight == 1):
         return None
-    transposed = after_upsampling(op, x.op.window)
-    return transposed and call(transposed, x.inputs[0], call(spread_kernel, kernel, factors=x.op.window.size))
+    if (transposed := after_upsampling(op, x.op.window)) is None:
+        return None
+    return call(transposed, x.inputs[0], call(spread_kernel, kernel, factors=x.op.window.size))
 
 
 def convolution_of_joined(node: Node) -> Value | None:

@@ -61,6 +61,11 @@ class Value:
         return self.node.op if self.node and self.node.outputs[0] is self else None
 
     @property
+    def siblings(self) -> list["Value"]:
+        """All the results of its node."""
+        return self.node.outputs if self.node else [self]
+
+    @property
     def inputs(self) -> list["Value"]:
         return self.node.inputs if self.node else []
 
@@ -271,7 +276,8 @@ class Graph:
 
     def evaluate(self, *args: Any) -> list[Any]:
         """Run the nodes, and let go of each array after its last use."""
-        arrays, left = dict(zip(self.inputs, args, strict=True)), {}
+        arrays = dict(zip(self.inputs, args, strict=True))
+        left: dict[Value, int] = {}
 
         def read(value: Value) -> Any:
             if value not in arrays:

@@ -65,9 +65,9 @@ class View(NamedTuple):
 
     def along(self, shape: Shape) -> list[list[Run]] | None:
         """The runs that make each axis of this shape, if they divide so."""
-        runs, axes = list(self.runs), []
-        for size in shape:
-            axes.append(parts := [])
+        runs = list(self.runs)
+        axes: list[list[Run]] = [[] for _ in shape]
+        for size, parts in zip(shape, axes, strict=True):
             while size > 1:
                 run = runs.pop(0)
                 if size % run.size and run.size % size:

@@ -197,16 +197,16 @@ def pool(node: Node, pooled: dict[Any, Value]) -> Value | None:
         node.note = "the kernels have no such window"
         return None
     order, space, shape = image
-    window = Window(shape[1:-1], *(tuple(field[axis] for axis in space) for field in (*fields, padding)))
+    size, stride, dilation = (tuple(field[axis] for axis in space) for field in fields)
+    window = Window(shape[1:-1], size, stride, dilation, tuple(padding[axis] for axis in space))
     x = arranged(x, order, shape)
     op = WindowSum(window) if node.name == "reduce_window_sum" else MaxPool(window)
     if (op, x) not in pooled:
         pooled[op, x] = _apply(op, x)
     result = pooled[op, x]
     if node.name == "select_and_scatter_add":
-        assert result.node is not None
         cotangent = arranged(node.inputs[0], order, result.shape)
-        result = _apply(Gradient(MaxPool(window), (True,)), x, result.node.outputs[1], cotangent)
+        result = _apply(Gradient(MaxPool(window), (True,)), x, result.siblings[1], cotangent)
     return transposed(reshaped(result, (node.output.shape[axis] for axis in order)), np.argsort(order))
 
 

@@ -102,7 +102,7 @@ class Norms:
     graph: Graph
     # Each is by feature map, and by whether it is for each example.
     squared: dict[tuple[Value, bool], Moments] = dataclasses.field(default_factory=dict)
-    moments: dict[tuple[Value, bool], Node] = dataclasses.field(default_factory=dict)
+    moments: dict[tuple[Value, bool], Value] = dataclasses.field(default_factory=dict)
 
     def lift(self) -> None:
         self.graph.rewrite([_sum_of_sums])
@@ -157,10 +157,9 @@ class Norms:
             return None
         maps, x = found[0], key[0]
         if key not in self.moments:
-            measured: Any = call(self.squared[key], x).node
-            self.moments[key] = call(Differentiable(), x, *measured.outputs).node  # type: ignore[assignment]
+            self.moments[key] = call(Differentiable(), x, *call(self.squared[key], x).siblings)
         mean, offset, variance = (
-            reshaped(v, (v.size // x.shape[-1], x.shape[-1])) for v in self.moments[key].outputs
+            reshaped(v, (v.size // x.shape[-1], x.shape[-1])) for v in self.moments[key].siblings
         )
         means = [
             _plus(_times(_plus(call(lax.sub, mean, m.centre) if m.centre else mean, offset), m.gain), m.bias)
@@ -230,13 +229,13 @@ class Traced(Affine):
         return self.given.coefficients(*(values[place] for place in self.results))
 
 
-def _from_moments(given: Any, vectors: list[Value], moments: Node) -> tuple[Affine, list[Value]]:
+def _from_moments(given: Any, vectors: list[Value], moments: Value) -> tuple[Affine, list[Value]]:
     """Move the arithmetic into the op, whose gradient can then take in that of the moments on the way."""
 
     def is_small(node: Node) -> bool:
         return node.name in _ON_VECTORS and not any(value.is_map for value in (node.output, *node.inputs))
 
-    following, nodes = set(moments.outputs), []
+    following, nodes = set(moments.siblings), []
     for node in ancestors(vectors, is_small):
         if following.intersection(node.inputs):
             following.add(node.output)
@@ -246,11 +245,11 @@ def _from_moments(given: Any, vectors: list[Value], moments: Node) -> tuple[Affi
     if not nodes or any(value.dtype not in (jnp.float32, bool) for value in others):
         return given, vectors
     places = {
-        value: i for i, value in enumerate([*moments.outputs, *others, *(node.output for node in nodes)])
+        value: i for i, value in enumerate([*moments.siblings, *others, *(node.output for node in nodes)])
     }
     traced = Traced(
         given,
-        tuple(value.dtype for value in (*moments.outputs, *others)),
+        tuple(value.dtype for value in (*moments.siblings, *others)),
         tuple((node.op, tuple(node.params.items()), tuple(places[v] for v in node.inputs)) for node in nodes),
         tuple(places[vector] for vector in vectors),
     )

@@ -54,8 +54,10 @@ def unpack(epilogue: Epilogue | None) -> tuple[Steps, ArrayLike, ArrayLike]:
     """The plan's entry, and the operands `vectors` and `residual`."""
     if epilogue is None:
         return Steps(), ABSENT, ABSENT
-    mean, gain, bias, residual, activation, *settings = epilogue
-    steps = Steps(len(mean), True, residual is not None, ACTIVATIONS.index(activation), *settings)
+    mean, gain, bias, residual, activation, slope, at_zero, at_six = epilogue
+    steps = Steps(
+        len(mean), True, residual is not None, ACTIVATIONS.index(activation), slope, at_zero, at_six
+    )
     return steps, jnp.stack([mean, gain, bias]), ABSENT if residual is None else residual
 
 

@@ -48,7 +48,8 @@ class Weighted(Layer):
         (x,) = floating(single(x))
         y = self.multiply(x, jnp.asarray(require(params, "kernel")[0], x.dtype))
         if self.use_bias:
-            y += spread(*per_channel(y, bias=require(params, "bias")[0]), y.ndim).astype(y.dtype)
+            (bias,) = per_channel(y, bias=require(params, "bias")[0])
+            y += spread(bias, y.ndim).astype(y.dtype)
         return y, state
 
 
