@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +53,7 @@ class Feed:
 
     def chunks(
         self, members: Sequence[Stream], batch_size: int, epoch: int, start: int, steps: Callable[[], int]
-    ) -> Iterator[Chunk]:
+    ) -> Generator[Chunk, None, None]:
         """An epoch from batch `start` on, in chunks of at most `steps()` batches for each member."""
         source = self.source
         if isinstance(source, Batches):

@@ -40,7 +40,7 @@ class RunFolder:
     def inherited(self) -> dict[str, str] | None:
         """The stored settings, if this was begun in format 1, whose defaults then still hold."""
         stored = self._stored() if self._marker.exists() else {}
-        return stored["settings"] if 1 in (stored.get("version"), stored.get("begun_in")) else None
+        return stored.get("settings") if 1 in (stored.get("version"), stored.get("begun_in")) else None
 
     def claim(self, run: dict[str, Any], problem: Problem, options: Options) -> None:
         """Lock the folder, and start the run with this identity there, or check that it is the stored one."""
@@ -49,9 +49,7 @@ class RunFolder:
         def claim() -> None:
             import filelock
 
-            self._check(
-                run, problem, options.resume
-            )  # before the lock as well, which would leave a file among others'
+            self._check(run, problem, options.resume)  # before a lock leaves a file among others'
             self.path.mkdir(parents=True, exist_ok=True)
             try:  # the system releases this lock even after kill -9
                 self._held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))

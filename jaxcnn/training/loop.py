@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxcnn.data import Split
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.training import devices, signals, updates
+from jaxcnn.training import devices, updates
 from jaxcnn.training.batches import Batches
 from jaxcnn.training.checkpoints import Arrays, under
 from jaxcnn.training.feeds import CHUNK_STEPS, Chunk, Feed, Stream
 from jaxcnn.training.metrics import Monitor, Row
 from jaxcnn.training.programs import Program, Values
 from jaxcnn.training.scoring import Evaluation
+from jaxcnn.training.signals import Signals
 
 
 @dataclasses.dataclass
@@ -63,7 +64,7 @@ class Loop:
     feed: Feed
     learners: Sequence[Learner]
     monitor: Monitor | None
-    signals: signals.Signals
+    signals: Signals
     save: Callable[["Loop"], object] | None
     validation_batch_size: int
     size: int = 1
@@ -103,10 +104,18 @@ class Loop:
         """Finish the epoch under way, calling `show` with the number of batches in each call."""
         lead, self._clock = next(iter(self._active().values())), time.monotonic()
         streams, epoch = [learner.stream for learner in self._filled(self.learners)], len(lead.history)
-        size, wanted = self.options.batch_size, self._steps_per_call
+        size = self.options.batch_size
         chunks = self.feed.chunks(streams, size, epoch, lead.batches, lambda: self._steps_per_call)
+        with contextlib.closing(chunks):  # now, and not whenever a traceback lets go of the loader
+            self._train(chunks, show)
+        if not all(progress.examples for progress in self._active().values()):
+            raise JaxcnnError(f"the data gave no batch in epoch {epoch + 1}. Make it restart.")
+        self._end_epoch()
+        self._checkpoint()
+
+    def _train(self, chunks: Iterator[Chunk], show: Callable[[int], object]) -> None:
         with self._reading():
-            chunk = next(chunks, None)
+            chunk, wanted = next(chunks, None), self._steps_per_call
         while self._confer(chunk, wanted) and chunk:
             started, done = time.monotonic(), chunk
             self.state, losses = self.program.steps(
@@ -118,10 +127,6 @@ class Loop:
             self._tally()
             wanted = steps_per_call((time.monotonic() - started) / done.steps)
             show(done.steps)
-        if not all(progress.examples for progress in self._active().values()):
-            raise JaxcnnError(f"the data gave no batch in epoch {epoch + 1}. Make it restart.")
-        self._end_epoch()
-        self._checkpoint()
 
     def _active(self) -> dict[int, Progress]:
         everyone = enumerate(learner.progress for learner in self.learners)
@@ -150,7 +155,7 @@ class Loop:
         if due or number:
             self._rescue()
         if number:
-            raise signals.stop(number)
+            raise self.signals.stop(number)
         return bool(self._active())
 
     def _rescue(self) -> None:

@@ -251,11 +251,7 @@ def _with_scaling_of(trained: Preprocessing, data: Preprocessing) -> Preprocessi
         parts = trees.matching(trained.parts, data.parts, "inputs")
         scaled = map(_with_scaling_of, jax.tree.leaves(trained.parts), parts)
         return SeveralInputs(parts=trees.rebuilt(trained.parts, scaled))
-    if (trained.shape[-1:], trained.white is None, trained.offset) != (
-        data.shape[-1:],
-        data.white is None,
-        data.offset,
-    ):
+    if len({(each.shape[-1:], each.white is None, each.offset) for each in (trained, data)}) > 1:
         raise JaxcnnError(
             f"the model takes {trained.describe()} but the data is {data.describe()}. "
             "Load the data with preprocessing=trained.preprocessing."

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from jaxcnn.training import devices
 
 STOPS = signal.SIGINT, signal.SIGTERM
+SECONDS_TO_CLOSE = 5.0
 
 
 class Signals:
@@ -24,6 +25,7 @@ class Signals:
         self._before: dict[int, Any] = {}
         self._save: Callable[[], object] | None = None
         self._postponed: Exception | None = None
+        self._impatience: threading.Timer | None = None
 
     def __enter__(self) -> Self:
         if self.catch:
@@ -35,11 +37,13 @@ class Signals:
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
+        if self._impatience:
+            self._impatience.cancel()
         if self.catch:
             self._active.remove(self)
             self._restore()
         if kind is None and (number := devices.gather(self.number).max()):
-            raise stop(number)
+            raise _exception(number)
 
     @contextlib.contextmanager
     def waiting(self, save: Callable[[], object]) -> Iterator[None]:
@@ -61,14 +65,22 @@ class Signals:
             self._save = None
             save()
             if self.number:
-                raise stop(self.number) from None
+                raise self.stop(self.number) from None
             raise
         finally:
             self._save = None
 
+    def stop(self, number: int) -> BaseException:
+        """What to raise once all is saved. A loader that then hangs as it closes gets a second signal."""
+        if self.catch and not self._impatience:
+            main = threading.main_thread().ident or 0
+            self._impatience = threading.Timer(SECONDS_TO_CLOSE, lambda: signal.pthread_kill(main, number))
+            self._impatience.start()
+        return _exception(number)
+
     def _note(self, number: int, frame: object) -> None:
         if self.number:
-            raise stop(number)
+            raise _exception(number)
         self.number = number
         self._interrupt()
 
@@ -76,7 +88,7 @@ class Signals:
         save, self._save = self._save, None
         if save:
             save()
-            raise stop(self.number)
+            raise self.stop(self.number)
 
     def _child_ended(self, number: int, frame: object) -> None:
         """PyTorch's handler raises when a worker dies, which must not tear a step or a checkpoint."""
@@ -92,8 +104,7 @@ class Signals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def stop(number: int) -> BaseException:
-    """What to raise for a signal."""
+def _exception(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + int(number))
 
 

@@ -166,13 +166,17 @@ def test_a_diverged_run_keeps_its_best_model_and_the_advice_works(tmp_path):
         jax.tree.map(np.testing.assert_array_equal, kept.params, seen[0].trained.params)
 
 
-def test_a_loader_that_fails_leaves_a_checkpoint_and_a_model(tmp_path):
+def test_a_loader_that_fails_leaves_a_checkpoint_and_a_model(tmp_path, monkeypatch):
     class Failing(list):
         def __iter__(self):
             yield X, Y
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(300)  # as one does whose workers the same signal has killed
+            try:  # it hangs, even as it closes, as one does whose workers the same signal has killed
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(300)
+            finally:
+                time.sleep(300)
 
+    monkeypatch.setattr(signals, "SECONDS_TO_CLOSE", 0.05)
     with pytest.raises(SystemExit, match="143"):
         small_fit(tmp_path / "hangs", Failing())
     with pytest.raises(JaxcnnError, match="label '7'"):
