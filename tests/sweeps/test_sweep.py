@@ -172,7 +172,7 @@ def test_regression_ranks_by_loss():
     assert (result.metric, result.rows[0]["lr"], result.test) == ("val_loss", 0.1, None)
 
 
-@pytest.mark.parametrize("writes", [1, 7, 12])
+@pytest.mark.parametrize("writes", [7, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 12))])
 def test_a_killed_sweep_resumes_and_repeats_no_finished_epoch(tmp_path, writes):
     options = {"grid": {"lr": [1e-4, 0.03, 1e-5, 0.003]}, "seeds": 2, "epochs": 3, "halving": 2, "memory": 1}
     put, written = shelf.Shelf.put, []

@@ -19,6 +19,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_four_devices_to_two(tmp_path, start_job, assert_like_whole_run):
     process = start_job(tmp_path, "--devices", 4, "--signal", "SIGTERM", "os.rename", "curves.png")
     assert process.wait(300) == 128 + signal.SIGTERM, process.stdout.read()

@@ -49,6 +49,7 @@ def test_what_a_run_holds(whole_run):
     )
 
 
+@pytest.mark.slow
 def test_a_run_survives_kills_a_failed_write_and_sigterm(tmp_path, start_job, assert_like_whole_run):
     def attempt(*arguments):
         process = start_job(tmp_path, *arguments)
