@@ -225,7 +225,9 @@ def test_a_checkpoint_is_synced_before_the_last_goes_and_a_torn_one_is_passed_ov
     assert checkpoints.progress(tmp_path) == {"epoch": 1}
 
 
-def test_a_damaged_checkpoint_gives_one_message_and_no_noise(tmp_path, capfd, caplog):
+def test_a_damaged_checkpoint_gives_one_message_and_no_noise(tmp_path, monkeypatch):
+    noise = []
+    monkeypatch.setattr(sys, "unraisablehook", noise.append)  # where "Event loop is closed" goes
     checkpoints.save(tmp_path, {str(i): np.random.default_rng(i).random(2000) for i in range(40)}, {})
     assert len(checkpoints.restore(tmp_path)[0]) == 40
     largest = max((path for path in tmp_path.rglob("*") if path.is_file()), key=os.path.getsize)
@@ -233,7 +235,7 @@ def test_a_damaged_checkpoint_gives_one_message_and_no_noise(tmp_path, capfd, ca
     with pytest.raises(JaxcnnError, match="damaged"):
         checkpoints.restore(tmp_path)
     time.sleep(0.1)
-    assert "loop is closed" not in capfd.readouterr().err + caplog.text
+    assert not noise
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit])
