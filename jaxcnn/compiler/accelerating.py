@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -64,20 +65,20 @@ def trace(
 
     The arguments stay in its closure, so those that are no arrays need no care.
     """
-    leaves, structures = [], []
+    outlines = []
 
     def arrays() -> list[Any]:
-        found, structure = jax.tree.flatten(function())
-        leaves.extend(found)
-        structures.append((structure, [isinstance(leaf, jax.core.Tracer) for leaf in found]))
-        return selected(structures[0][1], found)
+        leaves, structure = jax.tree.flatten(function())
+        is_traced = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
+        outlines.append((structure, is_traced, merged(is_traced, itertools.repeat(None), leaves)))
+        return selected(is_traced, leaves)
+
+    def finish(results: list[Any]) -> Result:
+        ((structure, is_traced, others),) = outlines
+        return jax.tree.unflatten(structure, merged(is_traced, map(_as_array, results), others))
 
     # A function that is one jit stays one, or an eager call would run it an operation at a time.
-    graph = Graph.of(jax.make_jaxpr(as_written(arrays))(), keep_lone_jit=not inline_all)
-    ((structure, is_traced),) = structures
-    return graph, lambda results: jax.tree.unflatten(
-        structure, merged(is_traced, map(_as_array, results), leaves)
-    )
+    return Graph.of(jax.make_jaxpr(as_written(arrays))(), keep_lone_jit=not inline_all), finish
 
 
 def _as_array(result: Any) -> Any:

@@ -180,12 +180,13 @@ class Norms:
             return None
         if is_op(x, WindowSum) and vectors == [found.gain] and (factor := number(vectors[0])) is not None:
             return call(dataclasses.replace(x.op, weight=x.op.weight * factor), x.inputs[0])
-        if all(vector.size == 1 for vector in vectors) and x.shape[-1] > 1 and not is_op(x, Convolution):
+        moments = self.moments.get((x, found.per_example))
+        if all(vector.size == 1 for vector in vectors) and not (moments or is_op(x, Convolution)):
             return None  # XLA can join this to its neighbours
         if not found.per_example:
             vectors = [reshaped(vector, vector.shape[1:]) for vector in vectors]
         affine: Affine = Given(*(vector is not None for vector in found[1:]))
-        if moments := self.moments.get((x, found.per_example)):
+        if moments:
             affine, vectors = _from_moments(affine, vectors, moments)
         return call(Epilogue(affine, found.per_example), x, *vectors)
 
@@ -203,7 +204,7 @@ def _sum_of_sums(node: Node) -> Value | None:
     inner = unshaped(part.inputs[0] if part.name == "div" else part)
     if inner.name != "reduce_sum" or not inner.inputs[0].is_map or not divisor or 0 in inner.params["axes"]:
         return None
-    if inner.shape[0] != part.shape[0]:
+    if inner.shape[0] != part.shape[0] or inner.dtype != jnp.float32:
         return None
     total = call(lax.reduce_sum, inner.inputs[0], axes=(0, *inner.params["axes"]))
     return reshaped(call(lax.div, total, scalar(divisor, total.dtype)), node.output.shape)

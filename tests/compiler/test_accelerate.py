@@ -165,6 +165,21 @@ def test_an_eager_call_of_a_jit_compiles_once():
     assert "jaxcnn" in str(first[0])
 
 
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert jax.eval_shape(jax.grad(lambda x: accelerate(block)(x, KERNEL).sum()), X).shape == X.shape
+
+
+def test_a_mutable_array_is_read_and_written_in_order():
+    def function(x):
+        total = jax.new_ref(conv(x, KERNEL))
+        before = total[...]
+        total[...] = jax.nn.relu(conv(before, KERNEL))
+        return before, total[...]
+
+    assert_close(quick_jit(accelerate(function))(X), quick_jit(function)(X))
+
+
 def test_an_empty_batch():
     assert quick_jit(accelerate(lambda x: jax.nn.relu(conv(x, KERNEL))))(X[:0]).shape == (0, 3, 4, 3)
 
