@@ -1,7 +1,7 @@
 """Any JAX function, on the kernels: trace it, lift lax to our ops, fuse those, and evaluate."""
 
 from jaxcnn.compiler.accelerating import accelerate, as_written, when_traced
-from jaxcnn.compiler.endings import with_logits
+from jaxcnn.compiler.endings import Outputs, with_logits
 from jaxcnn.compiler.explaining import explain
 
-__all__ = ["accelerate", "as_written", "explain", "when_traced", "with_logits"]
+__all__ = ["Outputs", "accelerate", "as_written", "explain", "when_traced", "with_logits"]

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcnn import compiler
 from jaxcnn.checks import is_off
 from jaxcnn.data import losses, trees
 from jaxcnn.data.levels import level_name
@@ -80,6 +81,17 @@ class Task:
         """The names of the default metrics, the most telling first."""
         return _METRICS[self.kind] if self.names else ()
 
+    @property
+    def ending(self) -> str | None:
+        """What makes probabilities of the logits."""
+        return ("sigmoid" if self.kind == "multilabel" else "softmax") if self.classes else None
+
+    def logits(self, outputs: compiler.Outputs) -> Any:
+        """What `decode` and `loss` take: a model's outputs, less their `ending` if it applies that itself."""
+        parts = self.parts(*outputs)
+        chosen = (logits if ending == task.ending else values for _, task, values, ending, logits in parts)
+        return trees.rebuilt(getattr(self, "heads", self), chosen)
+
     def parts(self, *values: Any) -> Iterator[tuple[Any, ...]]:
         """For each head: its name, its task, and its part of each of the values, such as outputs."""
         yield "", self, *values
@@ -97,8 +109,8 @@ class Task:
                 f"the model has {outputs.shape[-1]} outputs but {self.outputs} "
                 f"{'classes' if self.classes else 'targets'}. Name each output."
             )
-        if self.classes:
-            return (jax.nn.sigmoid if self.kind == "multilabel" else jax.nn.softmax)(precise(outputs))
+        if self.ending:
+            return getattr(jax.nn, self.ending)(precise(outputs))
         if not self.mean:
             return outputs
         return precise(outputs) * _along_last(self.std, outputs) + _along_last(self.mean, outputs)

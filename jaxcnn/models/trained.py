@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcnn import nn
+from jaxcnn import compiler, nn
 from jaxcnn.checks import check_count
 from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task, trees
 from jaxcnn.data.task import numbered
@@ -20,7 +20,6 @@ from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models import batching, decoder, heads, masks, storage
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
-from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.nn.layer import Tree
 
 Outputs = Task | Sequence[str] | int | None  # a task, its classes or their number, or None for values
@@ -239,13 +238,13 @@ class Trained:
 
     def _forward(self, params: Tree, state: Tree, batch: Any) -> tuple[Any, Any]:
         """What `logits` and `predict` give."""
-        outputs, _ = self.model.apply(
-            params, state, self.preprocessing.normalise(batch), train=False, key=None
-        )
-        decoded = self.task.decode(outputs)
-        parts = [raw if task.classes else value for _, task, raw, value in self.task.parts(outputs, decoded)]
-        logits = trees.rebuilt(getattr(self.task, "heads", self.task), parts)
-        return logits, logits if gives_probabilities(self.model) else decoded
+        x = self.preprocessing.normalise(batch)
+        outputs = compiler.with_logits(lambda: self.model.apply(params, state, x, train=False, key=None)[0])
+        decoded = self.task.decode(self.task.logits(outputs))
+        parts = [
+            raw if task.classes else value for _, task, raw, value in self.task.parts(outputs.values, decoded)
+        ]
+        return trees.rebuilt(getattr(self.task, "heads", self.task), parts), decoded
 
 
 def load(

@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcnn.nn.combinators import Sequential
-from jaxcnn.nn.dropout import Dropout
-from jaxcnn.nn.layer import Layer, Weightless
-from jaxcnn.nn.pooling import Flatten
+from jaxcnn.nn.layer import Weightless
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,20 +105,3 @@ class Softmax(Weightless):
 
     def __call__(self, x: Array) -> Array:
         return jax.nn.softmax(x)
-
-
-def gives_probabilities(model: Layer) -> bool:
-    """Whether a model ends in a `Softmax`, however deep it lies."""
-    return without_softmax(model) is not model
-
-
-def without_softmax(model: Layer) -> Layer:
-    """The model with `Identity` in place of a last `Softmax`, so that it gives logits."""
-    if isinstance(model, Softmax):
-        return Identity()
-    for name, last in reversed(model.layers) if isinstance(model, Sequential) else ():
-        if (changed := without_softmax(last)) is not last:
-            return model.with_children({**model.children, name: changed})
-        if not isinstance(last, Identity | Flatten | Dropout):
-            break
-    return model

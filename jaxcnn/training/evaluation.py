@@ -12,7 +12,6 @@ from jaxcnn.data import Dataset, Heads, Split, Task, held_out, load_held_out, tr
 from jaxcnn.data.losses import Loss
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.training.batches import Batches, first_batch, for_floats, is_arrays
 from jaxcnn.training.devices import Devices, Layout, make_mesh
 from jaxcnn.training.metrics import Metrics
@@ -55,25 +54,34 @@ def evaluate(
         data = Batches(data, steps[0], task)
 
     def forward(weights: Any, x: Any) -> Any:
-        outputs = [outputs_of(m.model, s, w, x) for m, s, w in zip(models, steps, weights, strict=True)]
-        return outputs[0] if len(models) == 1 else _together(task, outputs, is_softmax)
+        found = [outputs_of(m.model, s, task, w, x) for m, s, w in zip(models, steps, weights, strict=True)]
+        return found[0] if len(models) == 1 else _together(task, *zip(*found, strict=True))
 
-    layout, is_softmax = Layout(make_mesh(devices)), gives_probabilities(models[0].model)
-    scorer = Scorer(forward, loss, Metrics.chosen(task, metrics, final=True), layout, is_softmax)
+    layout = Layout(make_mesh(devices))
+    scorer = Scorer(forward, loss, Metrics.chosen(task, metrics, final=True), layout)
     return scorer(layout.share([(model.params, model.state) for model in models]), [data], batch_size)[0]
 
 
-def _together(task: Task, outputs: Sequence[Any], are_probabilities: bool) -> Any:
-    """The outputs that decode to the mean of several models' predictions."""
+def _together(task: Task, outputs: Sequence[Any], logits: Sequence[Any]) -> tuple[Any, Any]:
+    """The outputs and the logits that decode to the mean of several models' predictions."""
 
     def mean(head: Task, *parts: jax.Array) -> jax.Array:
         stacked, log_mean = jnp.stack(parts), lambda logs: jax.nn.logsumexp(logs, 0) - jnp.log(len(parts))
-        if head.classes is None or are_probabilities:
+        if head.classes is None:
             return stacked.mean(0)
         if head.kind == "multilabel":
             return log_mean(jax.nn.log_sigmoid(stacked)) - log_mean(jax.nn.log_sigmoid(-stacked))
         return log_mean(jax.nn.log_softmax(stacked))
 
     if isinstance(task, Heads):
-        return trees.rebuilt(task.heads, (mean(*part) for _, *part in task.parts(*outputs)))
-    return jax.tree.map(lambda *parts: mean(task, *parts), *outputs)
+        joint = trees.rebuilt(task.heads, (mean(*part) for _, *part in task.parts(*logits)))
+    else:
+        joint = jax.tree.map(lambda *parts: mean(task, *parts), *logits)
+    # Where the models give probabilities, so does the ensemble.
+    return jax.tree.map(
+        lambda a, b, own, decoded: own if a is b else decoded,
+        outputs[0],
+        logits[0],
+        joint,
+        task.decode(joint),
+    ), joint

@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxcnn import nn
+from jaxcnn import compiler, nn
 from jaxcnn.data import (
     Dataset,
     Heads,
@@ -44,6 +44,7 @@ class Problem:
     preprocessing: Preprocessing
     example: Batch  # of one prepared input and its target
     outputs: Any  # the shapes of the model's, for `example_batch`
+    endings: Any  # for each of those, any softmax or sigmoid that it comes out of
     dataset: Dataset | None
 
     @property
@@ -117,11 +118,20 @@ def make_problem(model: nn.Layer | Trained, data: Any, validation: Any = None, t
         )
     steps = data.preprocessing if steps is None else _with_scaling_of(steps, data.preprocessing)
     example = next(data.train.gather(np.zeros((1, 1), int)))
-    settled = _settled(data.task, known, outputs := _outputs(layer, steps), example[1])
-    if not _binding(known) and _may_be_bounded(layer, settled):
+    outputs, endings = _outputs(layer, steps)
+    settled = _settled(data.task, known, outputs, example[1])
+    if not _binding(known) and (any(jax.tree.leaves(endings)) or _may_be_bounded(layer, settled)):
         settled = settled.unscaled()
     return Problem(
-        data.train, data.validation or None, data.test or None, settled, steps, example, outputs, data
+        data.train,
+        data.validation or None,
+        data.test or None,
+        settled,
+        steps,
+        example,
+        outputs,
+        endings,
+        data,
     )
 
 
@@ -133,7 +143,7 @@ def _from_batches(
         steps = SeveralInputs(parts=jax.tree.map(_unmeasured, x)) if trees.is_tree(x) else _unmeasured(x)
     else:
         steps = for_floats(steps, x)
-    outputs = _outputs(model, steps)
+    outputs, endings = _outputs(model, steps)
     if told is not None:
         task = told if isinstance(told, Task) else _stated(told, outputs)
     elif binding := _binding(known):
@@ -150,7 +160,7 @@ def _from_batches(
         raise JaxcnnError(
             "these batches never end, and so neither would an epoch. Leave out Grain's repeat()."
         )
-    return Problem(train, held_out, None, task, steps, example, outputs, None)
+    return Problem(train, held_out, None, task, steps, example, outputs, endings, None)
 
 
 def last_layer(model: nn.Layer | Trained) -> nn.Layer:
@@ -238,11 +248,16 @@ def _with_classes_of(task: Task, known: Any, outputs: int) -> Task:
     return dataclasses.replace(task, names=classes)
 
 
-def _outputs(model: nn.Layer, steps: Preprocessing) -> Any:
-    def outputs(key: jax.Array, x: Any) -> Any:
-        return model.apply(*model.init(key, x), x)[0]
+def _outputs(model: nn.Layer, steps: Preprocessing) -> tuple[Any, Any]:
+    endings = []
 
-    return jax.eval_shape(outputs, jax.random.key(0), example_for(steps))
+    def outputs(key: jax.Array, x: Any) -> Any:
+        weights = model.init(key, x)
+        found = compiler.with_logits(lambda: model.apply(*weights, x)[0])
+        endings.append(found.endings)
+        return found.values
+
+    return jax.eval_shape(compiler.as_written(outputs), jax.random.key(0), example_for(steps)), endings[0]
 
 
 def _with_scaling_of(trained: Preprocessing, data: Preprocessing) -> Preprocessing:

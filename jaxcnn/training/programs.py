@@ -11,7 +11,6 @@ from jax import Array
 from jaxcnn.data.losses import Loss
 from jaxcnn.data.trees import take
 from jaxcnn.models import Trained
-from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.training import checkpoints
 from jaxcnn.training.checkpoints import Arrays
 from jaxcnn.training.devices import Layout
@@ -45,9 +44,7 @@ class Program:
         self.init = layout.compile(self._init, 2)
         self.steps = layout.compile(self._steps, 3, donate_argnums=1)
         self.end_epoch = layout.compile(lambda values, *rest: plan(values).trainer.end_epoch(*rest), 3)
-        self.score = Scorer(
-            self._forward, loss, metrics, layout, gives_probabilities(self.first.trainer.model)
-        )
+        self.score = Scorer(self._forward, loss, metrics, layout)
 
     @functools.cached_property
     def shapes(self) -> TrainState:
@@ -82,4 +79,6 @@ class Program:
 
     def _forward(self, member: tuple[Values, Weights], x: Any) -> Any:
         values, weights = member
-        return outputs_of(self.plan(values).trainer.model, self.problem.preprocessing, weights, x)
+        return outputs_of(
+            self.plan(values).trainer.model, self.problem.preprocessing, self.problem.task, weights, x
+        )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcnn import nn
+from jaxcnn import compiler, nn
 from jaxcnn.data import Preprocessing, Split, Task
 from jaxcnn.data.labels import Classes
 from jaxcnn.data.losses import Loss
@@ -101,16 +101,14 @@ class Scorer:
     The model runs on batches padded to one size. The loss then sees each whole batch without its padding.
 
     Attributes:
-        forward: from a member's weights and a prepared batch to its float32 outputs.
+        forward: from a member's weights and a prepared batch to what `outputs_of` gives.
         loss: the user's, or None for the task's.
-        gives_probabilities: the model ends in a softmax.
     """
 
     forward: Callable[[Any, Any], Any]
     loss: Loss | None
     metrics: metrics.Metrics
     layout: devices.Layout
-    gives_probabilities: bool = False
 
     def __call__(
         self,
@@ -147,10 +145,7 @@ class Scorer:
 
     def _judge(self, outputs: Any, targets: Any, real: Array) -> dict[str, Any]:
         task = self.metrics.task
-        outputs, targets = take((outputs, targets), real)
-        logits = (
-            jnp.log(jnp.maximum(outputs, 1e-37)) if self.gives_probabilities and task.classes else outputs
-        )
+        (outputs, logits), targets = take((outputs, targets), real)
         loss = losses.for_task(task, self.loss)(outputs, targets) if self.loss else task.loss(logits, targets)
         findings: dict[str, Any] = {"loss": jnp.mean(loss), "weight": task.weight(targets).sum()}
         tallies = self.metrics.tallies()
@@ -234,6 +229,8 @@ class _Totals:
                 self.own[name].append(value)
 
 
-def outputs_of(model: nn.Layer, preprocessing: Preprocessing, weights: Weights, x: Any) -> Any:
-    """A model's float32 outputs for a prepared batch."""
-    return jax.tree.map(precise, model.apply(*weights, preprocessing.normalise(x))[0])
+def outputs_of(model: nn.Layer, preprocessing: Preprocessing, task: Task, weights: Weights, x: Any) -> Any:
+    """A model's float32 outputs for a prepared batch, and those as the task's logits."""
+    outputs = compiler.with_logits(lambda: model.apply(*weights, preprocessing.normalise(x))[0])
+    values, logits = jax.tree.map(precise, (outputs.values, outputs.logits))
+    return values, task.logits(outputs._replace(values=values, logits=logits))

@@ -13,7 +13,6 @@ from jaxcnn.data import Augmentation
 from jaxcnn.data.losses import Loss, cross_entropy
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
-from jaxcnn.nn.activations import gives_probabilities
 from jaxcnn.ops.operands import is_float
 from jaxcnn.training import losses
 from jaxcnn.training.feeds import Feed
@@ -64,7 +63,14 @@ def with_own_loss(problem: Problem, model: nn.Layer | Trained) -> Problem:
 
 
 def _gives_labels_probabilities(problem: Problem, model: nn.Layer | Trained) -> bool:
-    return problem.task.kind == "multilabel" and isinstance(last_layer(model), nn.Sigmoid | nn.HardSigmoid)
+    is_squashed = problem.endings == "sigmoid" or isinstance(last_layer(model), nn.HardSigmoid)
+    return problem.task.kind == "multilabel" and is_squashed
+
+
+def _not_logits(ending: str) -> JaxcnnError:
+    return JaxcnnError(
+        f"the loss takes logits, and predict gives probabilities. Remove the last {ending.title()}."
+    )
 
 
 def _preparation(problem: Problem, augment: Any) -> Callable[[Array, Any, Any], Batch]:
@@ -99,10 +105,11 @@ def _training_loss(model: nn.Layer, problem: Problem, options: Options) -> Loss:
             "label, and a dict or tuple of targets needs outputs of the same form. Change the model's end; "
             "or pass float targets for regression, or your own loss."
         )
-    if (own is cross_entropy or (own is None and task.classes)) and gives_probabilities(model):
-        raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Softmax.")
+    for _, head, ending in task.parts(problem.endings):
+        if head.ending and ending == head.ending and (own is None or own is cross_entropy):
+            raise _not_logits(ending)
     if _gives_labels_probabilities(problem, model):
-        raise JaxcnnError("the loss takes logits, and predict gives probabilities. Remove the last Sigmoid.")
+        raise _not_logits("sigmoid")
     if own is None or (own is cross_entropy and task.kind in ("classification", "segmentation")):
         weights = problem.class_weights(options.class_weights)
         return functools.partial(

@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.special
 from PIL import Image
@@ -74,6 +75,25 @@ def test_a_models_own_softmax_is_not_applied_twice(classifier):
     np.testing.assert_allclose(trained.predict(IMAGES), classifier.predict(IMAGES), atol=1e-6)
     with pytest.raises(JaxcnnError, match="must be a Dense or a Conv"):
         trained.with_head(2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [
+        ("classification", nn.Sequential(nn.Sequential(nn.Softmax()), nn.Dropout())),
+        ("classification", nn.Lambda(lambda x: jnp.exp(x) / jnp.exp(x).sum(-1, keepdims=True))),
+        ("multilabel", nn.Sequential(nn.Lambda(jax.nn.sigmoid), nn.Flatten())),
+    ],
+)
+def test_an_ending_at_any_depth_and_in_any_spelling_applies_once(classifier, kind, ending):
+    plain = dataclasses.replace(classifier, task=Task(kind, classifier.classes))
+    squashed = dataclasses.replace(plain, model=nn.Sequential(**plain.model.children, end=ending))
+    np.testing.assert_allclose(squashed.predict(IMAGES), plain.predict(IMAGES), atol=1e-6)
+    labels = np.arange(len(IMAGES)) % 3
+    data = IMAGES, labels if kind == "classification" else np.eye(3, dtype="f")[labels]
+    assert jaxcnn.evaluate(squashed, data).loss == pytest.approx(jaxcnn.evaluate(plain, data).loss)
+    with pytest.raises(JaxcnnError, match="Remove the last S"):
+        jaxcnn.fit(squashed, data, optax.sgd(0.1), validation=0)
 
 
 def test_classes_must_match_the_outputs(classifier):
