@@ -228,10 +228,11 @@ def test_a_checkpoint_is_synced_before_the_last_goes_and_a_torn_one_is_passed_ov
 def test_a_damaged_checkpoint_gives_one_message_and_no_noise(tmp_path, monkeypatch):
     noise = []
     monkeypatch.setattr(sys, "unraisablehook", noise.append)  # where "Event loop is closed" goes
-    checkpoints.save(tmp_path, {str(i): np.random.default_rng(i).random(2000) for i in range(40)}, {})
+    checkpoints.save(tmp_path, {str(i): np.random.default_rng(i).random(20_000) for i in range(40)}, {})
     assert len(checkpoints.restore(tmp_path)[0]) == 40
     largest = max((path for path in tmp_path.rglob("*") if path.is_file()), key=os.path.getsize)
-    largest.write_bytes(bytes(100) + largest.read_bytes()[100:])
+    content = largest.read_bytes()
+    largest.write_bytes(bytes(len(content) // 2) + content[len(content) // 2 :])
     with pytest.raises(JaxcnnError, match="damaged"):
         checkpoints.restore(tmp_path)
     time.sleep(0.1)
