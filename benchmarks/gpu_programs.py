@@ -49,7 +49,7 @@ NETWORKS = {
     "efficientnet_b0": (PHOTOS, {"stages": [(1, 16, 1, 3, 1), (6, 24, 2, 3, 2)]}),
     "convnext_tiny": (PHOTOS, {"depths": (1, 1), "widths": (96, 192)}),
     "unet": ((8, 128, 128, 3), {"widths": (32, 64, 128)}),
-    "cnn_lstm": ((128, 64, 8), {}),
+    "cnn_lstm": ((128, 50, 8), {}),
 }
 # NVIDIA's figures for the H100 SXM, under the names of XLA's GpuDeviceInfoProto.
 H100 = {
@@ -98,19 +98,24 @@ def compiled(step, carry, x, y, gpus: int) -> str:
     return lowered.compile({"xla_gpu_autotune_level": "0"}).as_text()
 
 
-def traffic(text: str) -> int:
+def traffic(text: str, computation: str = "ENTRY", trips: int = 1) -> int:
+    """That of a computation that runs this often. An array with a row for each trip counts once."""
+
+    def size(bits: str, shape: str) -> int:
+        sides = [int(side) for side in re.findall(r"\d+", shape)]
+        return int(bits or 8) // 8 * math.prod(sides) * (1 if sides[:1] == [trips] else trips)
+
     sizes, total = {}, 0
-    for line in text.partition("\nENTRY")[2].splitlines():
-        if found := re.search(r"%(\S+) = (.*?) ([a-z][\w-]*)\((%.*?|\d*)\)", line):
+    for line in text.partition(f"\n{computation} ")[2].partition("\n}")[0].splitlines():
+        if found := re.search(r"%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)", line):
             name, types, operation, operands = found.groups()
-            arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
-            sizes[name] = sum(
-                int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", s))) for bits, s in arrays
-            )
+            sizes[name] = sum(size(*array) for array in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types))
             if operation in ("fusion", "custom-call", "copy"):
                 total += sizes[name] + sum(
                     sizes.get(other, 0) for other in re.findall(r"%([\w.-]+)", operands)
                 )
+            elif loop := re.search(r'body=(%[\w.-]+).*"known_trip_count":{"n":"(\d+)"', line):
+                total += traffic(text, loop[1], trips * int(loop[2]))
     return total
 
 

@@ -49,5 +49,5 @@ def walk(layer, x, leaf, join=lambda parts: jnp.concatenate(parts, -1)):
 
 def window_of(layer, sizes) -> Window:
     """A convolution's or a pool's window, with its padding spelt out."""
-    window = Window.over(sizes, layer.window, layer.stride or layer.window, layer.padding, 1)
+    window = Window.over(sizes, layer.window, layer.stride or layer.window, layer.padding, layer.dilation)
     return window.with_overhang() if getattr(layer, "ceil_mode", False) else window

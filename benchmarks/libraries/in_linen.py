@@ -19,6 +19,7 @@ class Network(linen.Module):
                 case nn.Conv():
                     w = window_of(layer, x.shape[1:-1])
                     settings = {"feature_group_count": layer.groups, "use_bias": layer.use_bias}
+                    settings |= {"kernel_dilation": w.dilation}
                     return linen.Conv(layer.features, w.size, w.stride, w.padding, **settings, dtype=x.dtype)(
                         x
                     )

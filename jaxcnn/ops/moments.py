@@ -33,11 +33,16 @@ def moments(x: ArrayLike) -> tuple[Array, Array]:
 
 
 def moments_over(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """The moments over some axes, which they keep, in a pass for each."""
+    """The moments over some axes, which they keep, in two passes."""
     x = precise(x)
     mean = lax.stop_gradient(x.mean(axes, keepdims=True))
-    offset = (x - mean).mean(axes, keepdims=True)
-    return mean, offset, jnp.square(x - mean - offset).mean(axes, keepdims=True)
+    offset, square = (x - mean).mean(axes, keepdims=True), jnp.square(mean - x).mean(axes, keepdims=True)
+    return mean, offset, _variance(offset, square)
+
+
+def _variance(mean: Array, square: Array) -> Array:
+    variance = square - jnp.square(mean)
+    return jnp.where(variance < 0, 0, variance)  # by rounding
 
 
 def moments_in_float64(x: Array, axes: tuple[int, ...]) -> Arrays:
@@ -48,7 +53,7 @@ def moments_in_float64(x: Array, axes: tuple[int, ...]) -> Arrays:
         is_square = lax.broadcasted_iota(jnp.int32, (*[1] * (x.ndim - 1), 2, 1), x.ndim - 1) == 1
         mean, square = jnp.unstack((wide * jnp.where(is_square, wide, 1)).mean(axes), axis=-2)
         rough = mean.astype(x.dtype)
-        return [rough, (mean - rough).astype(x.dtype), jnp.maximum(square - mean**2, 0).astype(x.dtype)]
+        return [rough, (mean - rough).astype(x.dtype), _variance(mean, square).astype(x.dtype)]
 
 
 def merged(moments: Arrays, axis: int) -> Arrays:
@@ -57,7 +62,7 @@ def merged(moments: Arrays, axis: int) -> Arrays:
     rough = lax.stop_gradient((mean + offset).mean(axis, keepdims=True))
     distance = mean - rough + offset
     offset, square = (v.mean(axis, keepdims=True) for v in (distance, variance + jnp.square(distance)))
-    return rough, offset, jnp.maximum(square - jnp.square(offset), -square)
+    return rough, offset, _variance(offset, square)
 
 
 @dataclasses.dataclass(frozen=True)
