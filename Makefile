@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 \
 	$(BIN)/pytest -n 2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-kernels test-notebooks test-slow test-peers test-gpu-programs lint bench
+.PHONY: demo test test-thorough test-kernels test-notebooks test-slow test-peers test-gpu-programs lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/jaxcnn train
@@ -15,8 +15,11 @@ demo: $(VENV)/.package
 test: $(VENV)/.test
 	$(PYTEST)
 
+test-thorough: $(VENV)/.test
+	$(PYTEST) --dist=worksteal -m thorough
+
 test-kernels: $(VENV)/.test
-	$(PYTEST) tests/kernels tests/ops tests/compiler -k "not another_target and not nowhere_to_cache"
+	$(PYTEST) tests/kernels tests/ops tests/compiler
 
 test-notebooks: $(VENV)/.test
 	$(BIN)/pytest -n 2 --nbmake notebooks

@@ -24,7 +24,7 @@ SUITES = {
     "vmap": lambda: sweeps.vmapped(options.names),
     "sweep": lambda: sweeps.sweeps(options.names, options.compile, options.fashion_mnist or "fashion_mnist"),
     "commands": lambda: processes.commands(
-        {"fashion_mnist": options.fashion_mnist, "finetune": options.photos}
+        {"fashion_mnist": options.fashion_mnist, "finetune": options.photos, "segmentation": options.camvid}
     ),
     "memory": lambda: processes.memory(options.names),
     "input": input_pipeline.streaming,
@@ -41,9 +41,10 @@ parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="d
 parser.add_argument("--count", type=int, default=54, help="how many operators to draw")
 parser.add_argument("--fashion-mnist", metavar="FOLDER", help="of gzipped IDX files")
 parser.add_argument("--photos", metavar="FOLDER", help="with train/, validation/ and test/, to fine-tune on")
+parser.add_argument("--camvid", metavar="FOLDER", help="of CamVid's images and masks, 256 by 192")
 options = parser.parse_args()
-if options.suite == "commands" and not (options.fashion_mnist or options.photos):
-    parser.error("commands needs --fashion-mnist or --photos")
+if options.suite == "commands" and not (options.fashion_mnist or options.photos or options.camvid):
+    parser.error("commands needs --fashion-mnist, --photos or --camvid")
 
 warnings.filterwarnings("ignore", module="torch|timm")
 torch.set_num_threads(CORES)

@@ -14,6 +14,7 @@ from benchmarks.steps import NETWORKS, batch_for, jaxcnn_step
 from benchmarks.timing import Table, interleave, python, seconds
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+FLAGS = {"segmentation": ("--set", "data.ignore=11")}  # CamVid's void
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 SOME = ["resnet20", "resnet18", "mobilenet_v2"]
 
@@ -30,7 +31,7 @@ def commands(data: dict[str, str | None]) -> None:
     for recipe, path in data.items():
         if path:
             with tempfile.TemporaryDirectory() as out:
-                flags = "--set", f"data.path={path}", "--out", out
+                flags = "--set", f"data.path={path}", "--out", out, *FLAGS.get(recipe, ())
                 ours = seconds("-m", "jaxcnn", "train", CONFIGS / f"{recipe}.toml", *flags)
             table.add(
                 recipe, {"jaxcnn": ours, "PyTorch": seconds("-m", "benchmarks.torch_recipes", recipe, path)}

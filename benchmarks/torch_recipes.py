@@ -124,7 +124,7 @@ def segmentation(folder: Path, config, epochs=10, size=8) -> None:
     import segmentation_models_pytorch as smp
     from PIL import Image
 
-    void = count = config["data"]["ignore"]  # the label after the last class
+    void = count = 11  # CamVid's void is the label after the last class
     mean, std = torch.tensor([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]).view(2, 1, 3, 1, 1) * 255
 
     def read(split):

@@ -168,7 +168,7 @@ def test_the_segmentation_config_from_masks_to_masks(tmp_path):
         tmp_path / "start"
     )
     changes = [f"data.path={tmp_path}/roads", f"model.pretrained={tmp_path}/start", "data.size=4"]
-    changes += ["train.epochs=1", "train.freeze=backbone", "optimizer.name=sgd"]
+    changes += ["train.epochs=1", "train.freeze=backbone", "optimizer.name=sgd", "data.ignore=11"]
     run = tmp_path / "run"
     output = output_of("train", CONFIGS / "segmentation.toml", "--out", run, *(f"--set={c}" for c in changes))
     assert "segmentation, 2 classes ('0', '1'), 11 is void" in output

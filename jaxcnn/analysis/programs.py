@@ -22,7 +22,7 @@ def mark_of(equation: JaxprEqn) -> str | None:
 def body_of(equation: JaxprEqn) -> ClosedJaxpr | None:
     """The program that an equation calls once on its own operands, if that is all it does."""
     if equation.primitive.name == "jaxcnn":
-        return jax.make_jaxpr(equation.params["op"].define)(*(var.aval for var in equation.invars))
+        return jax.make_jaxpr(equation.params["op"].define_for_cpu)(*(var.aval for var in equation.invars))
     if equation.primitive.name not in _CALLS:
         return None
     body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]

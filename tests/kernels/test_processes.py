@@ -45,6 +45,7 @@ def test_a_later_process_compiles_nothing_and_one_core_gives_the_same_bits(usual
     assert (result.stdout, result.stderr) == (usual, "")
 
 
+@pytest.mark.thorough
 def test_with_nowhere_to_cache_the_kernels_compile_and_say_so(usual):
     # Root can write anywhere, so the test makes numba's probe of each folder fail.
     read_only = "import tempfile\ndef refuse(*args, **options): raise PermissionError\n"
@@ -64,6 +65,7 @@ def test_without_a_bridge_xla_runs_and_says_so_once():
     assert result.stderr.count("jaxcnn is using XLA") == 1
 
 
+@pytest.mark.thorough
 @on_linux
 def test_memory_stays_flat_over_100_000_calls():
     program = """
@@ -80,6 +82,7 @@ for count in 10_000, 100_000:
     assert after - before < 2 * 2**20
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", [name for name in ("avx2", "avx512") if name != host.TARGET])
 def test_another_target(target):
     tests = str(Path(__file__).with_name("test_guard_zones.py"))

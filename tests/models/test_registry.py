@@ -61,6 +61,7 @@ def test_parameter_count_output_shape_and_spec(name):
     assert models.layer_from_spec(models.layer_to_spec(model)) == model
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SMALL)
 def test_each_family_learns_a_batch_and_survives_saving_and_export(name, tmp_path, trained_from):
     shape, options = SMALL[name]

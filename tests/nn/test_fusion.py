@@ -49,7 +49,8 @@ def one_step(layer, params, state, x, train):
         case nn.BatchNorm() if train and not layer.frozen:
             rows = x.reshape(-1, x.shape[-1])
             batch = {"mean": rows.mean(0), "variance": rows.var(0, ddof=1)}
-            return reference.batch_norm(x, **params), {k: 0.9 * state[k] + 0.1 * batch[k] for k in batch}
+            running = {k: 0.9 * state[k] + 0.1 * batch[k] for k in batch}
+            return reference.batch_norm(x, **params, eps=layer.eps), running
         case nn.BatchNorm():
             return reference.batch_norm(x, **params, **state), state
         case nn.GroupNorm():
@@ -83,6 +84,7 @@ def check(model, train, compiled=quick_jit, backends=BACKENDS, x=X):
         assert_gradients_close(got[1], expected[1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("train", [False, True])
 def test_every_order(train):
     for order in itertools.permutations([CONV, NORM, nn.ReLU(), POOL, nn.Residual]):
@@ -105,7 +107,8 @@ def test_every_activation(activation):
         [CONV, NORM, nn.ReLU(), CONV, NORM, nn.GELU(), nn.Conv(3, 3, groups=3), nn.ReLU6(), CONV, POOL],
         [NORM, nn.Conv(20, 3, stride=2), nn.BatchNorm(frozen=True), nn.Conv(4, 1), nn.Conv(4, 2, groups=2)],
         [nn.Residual(nn.Sequential(CONV, nn.GroupNorm(1))), nn.ReLU(), nn.Conv(6, 3), nn.GroupNorm(2), POOL],
-        [CONV, NORM, NORM, nn.ReLU6(), nn.SiLU()],
+        # With a tiny eps the second norm would undo the first, whose gradients would be rounding errors.
+        [CONV, NORM, nn.BatchNorm(eps=0.5), nn.ReLU6(), nn.SiLU()],
         [CONV, nn.BatchNorm(frozen=True), nn.ReLU(), nn.MaxPool(3, stride=2, padding=1, ceil_mode=True)],
         [CONV, NORM, nn.MaxPool(2, dilation=2, padding=1)],
         [nn.Residual(nn.Sequential(CONV, nn.LayerScale())), nn.LayerScale()],

@@ -1,6 +1,7 @@
 """`accelerate` on the other libraries, and on models that their authors wrote."""
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -11,6 +12,13 @@ from tests.compiler.test_libraries import KEY, check_library
 from tests.ops.oracle import assert_close, normal, quick_jit
 
 X = jnp.asarray(*normal((4, 75, 75, 3)))
+pytestmark = pytest.mark.usefixtures("rank_promotion")
+
+
+@pytest.fixture
+def rank_promotion():
+    with jax.numpy_rank_promotion("allow"):  # Keras relies on it
+        yield
 
 
 @pytest.mark.parametrize("name", ["functions", "own layers", "NNX", "Haiku", "Keras"])

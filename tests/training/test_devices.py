@@ -27,6 +27,7 @@ def test_a_run_moves_from_four_devices_to_two(tmp_path, start_job, assert_like_w
     assert_like_whole_run(tmp_path, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_two_hosts_each_read_half(tmp_path, start_job, assert_like_whole_run):
     port = free_port()
     for process in [start_job(tmp_path, "--host", port, host) for host in range(2)]:
