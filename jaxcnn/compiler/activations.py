@@ -41,15 +41,17 @@ _LONGEST = 14  # operations in a spelling
 _VECTOR = jax.ShapeDtypeStruct((2,), jnp.float32)
 
 
-def rectifier(node: Node) -> Value | None:
+def rectifier(node: Node, seen: dict[Any, Any]) -> Value | None:
     """JAX's own ReLU and ReLU6, known by their custom derivatives too: a user's may differ in that alone."""
     if node.name != "custom_jvp_call" or len(node.inputs) != 1 or len(node.outputs) != 1:
         return None
-    with contextlib.suppress(Unknown):
-        known = _rectifiers().get(_normal_form(Graph.of(node.params["call_jaxpr"])))
-        if known and _derivative(node) == known[1]:
-            return call(known[0], node.inputs[0])
-    return None
+    if node.equation not in seen:  # the calls of one jitted function share it
+        seen[node.equation] = None
+        with contextlib.suppress(Unknown):
+            known = _rectifiers().get(_normal_form(Graph.of(node.params["call_jaxpr"])))
+            if known and _derivative(node) == known[1]:
+                seen[node.equation] = known[0]
+    return seen[node.equation] and call(seen[node.equation], node.inputs[0])
 
 
 def activation(node: Node) -> Value | None:
@@ -93,7 +95,7 @@ def _table(slope: float | None) -> dict[Hashable, Activation]:
     table = {}
     for function, meaning in SPELLINGS if slope is None else _leaky(slope):
         graph = _graph(function, _VECTOR)
-        graph.rewrite([rectifier])
+        graph.rewrite([functools.partial(rectifier, seen={})])
         table[_normal_form(graph)] = meaning
     return table
 

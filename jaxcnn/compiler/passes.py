@@ -11,7 +11,7 @@ def optimise(graph: Graph) -> None:
     """Rewrite a graph in place."""
     if not graph.is_static:
         return
-    graph.rewrite([activations.rectifier])
+    graph.rewrite([functools.partial(activations.rectifier, seen={})])
     graph.rewrite(
         [
             lifting.ours,

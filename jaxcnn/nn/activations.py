@@ -8,6 +8,8 @@ from jax import Array
 
 from jaxcnn.nn.layer import Weightless
 
+_relu, _relu6 = jax.jit(jax.nn.relu), jax.jit(jax.nn.relu6)  # traced and recognised once for each shape
+
 
 @dataclasses.dataclass(frozen=True)
 class Identity(Weightless):
@@ -22,7 +24,7 @@ class ReLU(Weightless):
     """`max(x, 0)`."""
 
     def __call__(self, x: Array) -> Array:
-        return jax.nn.relu(x)
+        return _relu(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +32,7 @@ class ReLU6(Weightless):
     """`min(max(x, 0), 6)`."""
 
     def __call__(self, x: Array) -> Array:
-        return jax.nn.relu6(x)
+        return _relu6(x)
 
 
 @dataclasses.dataclass(frozen=True)

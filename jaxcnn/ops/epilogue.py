@@ -112,6 +112,9 @@ class Epilogue(OpWithGradient):
         y, taps = MaxPool(self.pool)(y)
         return y, jnp.zeros_like(y), taps
 
+    def result_types(self, *types: Any) -> Sequence[Any]:
+        return types[:1] if self.pool is None and not types[0].weak_type else super().result_types(*types)
+
     def for_kernels(self, *args: Array, channels: int | None = None) -> "kernels.Epilogue":
         """This op, for a kernel to apply. Where `x` only stands in for the input, give its `channels`."""
         x, vectors, residual = self._split(args)
