@@ -5,7 +5,7 @@ import timm
 import torch
 
 from jaxcnn import models, nn
-from jaxcnn.models.unet import Skip
+from jaxcnn.models.families.unet import Skip
 
 TIMM_NAMES = {"mobilenet_v2": "mobilenetv2_100"}
 

@@ -9,7 +9,7 @@ import importlib
 import jax.numpy as jnp
 
 from jaxcnn import nn
-from jaxcnn.models.unet import Skip
+from jaxcnn.models.families.unet import Skip
 from jaxcnn.window import Window
 
 LIBRARIES = {

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcnn import nn, ops
 from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.models.blocks import conv_norm
+from jaxcnn.models.families.blocks import conv_norm
 from jaxcnn.nn.composite import Run
 from jaxcnn.nn.layer import Example, Tree
 

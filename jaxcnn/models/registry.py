@@ -1,5 +1,6 @@
 """Models by name."""
 
+import fnmatch
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -8,17 +9,17 @@ from typing import Any
 from jaxcnn import nn
 from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models.alexnet import alexnet
-from jaxcnn.models.cnn_lstm import cnn_lstm
-from jaxcnn.models.convnext import convnext
-from jaxcnn.models.efficientnet import efficientnet
-from jaxcnn.models.googlenet import googlenet
-from jaxcnn.models.lenet import convnet, lenet5
-from jaxcnn.models.mobilenet import mobilenet_v2, mobilenet_v3
-from jaxcnn.models.resnet import resnet
+from jaxcnn.models.families.alexnet import alexnet
+from jaxcnn.models.families.cnn_lstm import cnn_lstm
+from jaxcnn.models.families.convnext import convnext
+from jaxcnn.models.families.efficientnet import efficientnet
+from jaxcnn.models.families.googlenet import googlenet
+from jaxcnn.models.families.lenet import convnet, lenet5
+from jaxcnn.models.families.mobilenet import mobilenet_v2, mobilenet_v3
+from jaxcnn.models.families.resnet import resnet
+from jaxcnn.models.families.unet import unet
+from jaxcnn.models.families.vgg import vgg
 from jaxcnn.models.spec import named
-from jaxcnn.models.unet import unet
-from jaxcnn.models.vgg import vgg
 
 MODELS: dict[str, Callable[..., nn.Sequential]] = {
     "alexnet": alexnet,
@@ -40,9 +41,14 @@ MODELS: dict[str, Callable[..., nn.Sequential]] = {
 }
 
 
-def names() -> list[str]:
-    """The names that `create` takes."""
-    return list(MODELS)
+def names(pattern: str = "*") -> list[str]:
+    """The names that `create` takes and a shell-style pattern matches. A bare word matches anywhere.
+
+    >>> names("vgg1[16]")
+    ['vgg11', 'vgg16']
+    """
+    pattern = pattern if set(pattern) & set("*?[") else f"*{pattern}*"
+    return sorted(fnmatch.filter(MODELS, pattern.lower()))
 
 
 def create(name: str, num_classes: int | None = None, **options: Any) -> nn.Sequential:

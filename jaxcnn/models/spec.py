@@ -11,8 +11,8 @@ import numpy as np
 from jaxcnn import nn
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.decoder import Decoder, EncoderDecoder
-from jaxcnn.models.unet import Skip
-from jaxcnn.models.vgg import GrowTo
+from jaxcnn.models.families.unet import Skip
+from jaxcnn.models.families.vgg import GrowTo
 from jaxcnn.nn.combinators import kind
 
 Spec = dict[str, Any]

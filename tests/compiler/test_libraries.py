@@ -9,7 +9,7 @@ import pytest
 import jaxcnn
 from benchmarks import libraries
 from jaxcnn import nn
-from jaxcnn.models.unet import Skip
+from jaxcnn.models.families.unet import Skip
 from tests.compiler.common import assert_gradients_close, steps
 from tests.ops.oracle import assert_close, normal, quick_jit, with_gradients
 

@@ -15,7 +15,7 @@ import pytest
 import jaxcnn
 from jaxcnn import JaxcnnError, models, nn
 from jaxcnn.data import Preprocessing, Task
-from jaxcnn.models import from_timm
+from jaxcnn.models.exchange import from_timm
 from tests.models import sources
 
 CASES = sources.recorded()

@@ -10,7 +10,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 import jaxcnn
-from jaxcnn.models.from_timm import ARCHITECTURES
+from jaxcnn.models.exchange.from_timm import ARCHITECTURES
 from tests.models import sources
 
 HUB = [

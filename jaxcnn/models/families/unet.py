@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import Layers, conv_norm
+from jaxcnn.models.families.blocks import Layers, conv_norm
 from jaxcnn.nn.combinators import Around
 from jaxcnn.nn.composite import Run
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import Layers, classifier, conv_norm, numbered
+from jaxcnn.models.families.blocks import Layers, classifier, conv_norm, numbered
 
 
 def resnet(

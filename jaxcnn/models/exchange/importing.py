@@ -5,8 +5,9 @@ import os
 import shlex
 
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.models import from_timm, from_transformers, storage
-from jaxcnn.models.hub import fetch
+from jaxcnn.models import storage
+from jaxcnn.models.exchange import from_timm, from_transformers
+from jaxcnn.models.exchange.hub import fetch
 from jaxcnn.models.trained import Trained, load
 from jaxcnn.models.weights import blank_weights, by_name, fill, read_weights
 

@@ -6,8 +6,8 @@ from typing import Any, cast
 from jaxcnn import nn
 from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.models.exchange.source import Renames, Source, class_names, next_stage
 from jaxcnn.models.registry import create
-from jaxcnn.models.source import Renames, Source, class_names, next_stage
 
 _RESNET: Renames = (
     (r"^(conv|bn)1\.", r"stem.\1."),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import classifier, conv_norm, numbered
+from jaxcnn.models.families.blocks import classifier, conv_norm, numbered
 
 # For each block, the channels of: 1×1; 1×1 then 3×3; 1×1 then 3×3; pool then 1×1.
 STAGES = (

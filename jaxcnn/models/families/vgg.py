@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from jaxcnn import nn, ops
-from jaxcnn.models.blocks import classifier, numbered
+from jaxcnn.models.families.blocks import classifier, numbered
 from jaxcnn.nn.layer import Weightless
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import classifier, numbered, with_stochastic_depth
+from jaxcnn.models.families.blocks import classifier, numbered, with_stochastic_depth
 
 _NORM = nn.LayerNorm(eps=1e-6)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import classifier
+from jaxcnn.models.families.blocks import classifier
 
 
 def lenet5(num_classes: int = 10) -> nn.Sequential:

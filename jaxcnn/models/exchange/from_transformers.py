@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models.resnet import resnet
-from jaxcnn.models.source import Renames, Source, class_names, next_stage
+from jaxcnn.models.exchange.source import Renames, Source, class_names, next_stage
+from jaxcnn.models.families.resnet import resnet
 
 _RENAMES: Renames = (
     (r"^resnet\.", ""),

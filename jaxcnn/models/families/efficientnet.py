@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import classifier, conv_norm, with_stochastic_depth
-from jaxcnn.models.inverted_residual import Row, backbone, round_channels
+from jaxcnn.models.families.blocks import classifier, conv_norm, with_stochastic_depth
+from jaxcnn.models.families.inverted_residual import Row, backbone, round_channels
 
 B0: Sequence[Row] = (
     (1, 16, 1, 3, 1),

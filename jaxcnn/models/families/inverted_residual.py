@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import Layers, conv_norm, numbered
+from jaxcnn.models.families.blocks import Layers, conv_norm, numbered
 
 Row = tuple[float, int, int, int, int]  # expansion, channels out, blocks, window, first block's stride
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
-from jaxcnn.models.blocks import classifier, conv_norm, numbered
-from jaxcnn.models.inverted_residual import Row, backbone, block, round_channels
+from jaxcnn.models.families.blocks import classifier, conv_norm, numbered
+from jaxcnn.models.families.inverted_residual import Row, backbone, block, round_channels
 
 V2: Sequence[Row] = (
     (1, 16, 1, 3, 1),

@@ -1,0 +1,1 @@
+"""Models to and from other libraries: the hub, timm, transformers and ONNX."""
