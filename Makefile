@@ -1,7 +1,11 @@
 # Every target does its own set-up, in a virtual environment made with $(PYTHON).
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Versions to hold while installing, such as jax==0.10.2.
+PINS ?=
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(PINS)
 
 # Tests spend their time compiling small programs, so XLA is told not to optimise their machine code.
 PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 \
@@ -43,7 +47,7 @@ bench: $(VENV)/.bench
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 # In a folder of its own, or JAX would look for a GPU in every other target.
@@ -53,6 +57,12 @@ $(VENV)/.cuda: $(VENV)/.test
 		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
 	touch $@
 
-$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+$(VENV)/.test: $(VENV)/.package
+	$(INSTALL) --editable '.[test]'
+	touch $@
+
+# OpenVINO's telemetry package reports usage, and OpenVINO runs without it.
+$(VENV)/.bench: $(VENV)/.package
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	touch $@
