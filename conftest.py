@@ -10,6 +10,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")  # a GPU would round to TensorFloat-32
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use over the network
+
 # Both save time in tracing and lowering, which is most of what the tests do.
 gc.set_threshold(100_000)
 jax.config.update("jax_traceback_in_locations_limit", 0)
