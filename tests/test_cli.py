@@ -228,6 +228,37 @@ def test_predict_finishes_the_rest_after_a_bad_photo(tmp_path, capsys):
     assert "bad.png" in err
 
 
+def test_embed_writes_a_row_and_a_name_for_each_file_that_can_be_read(tmp_path):
+    (tmp_path / "broken.png").write_text("no picture")
+    out, files = tmp_path / "features.npy", sorted(map(str, Path("photos/blue").iterdir()))
+    status, output = command("embed", "runs/tiny-1", tmp_path, "photos/blue", "--out", out, "--batch-size", 3)
+    assert status == 1
+    assert "broken.png" in output
+    assert json.loads((tmp_path / "features.files.json").read_text()) == files
+    expected = jaxcnn.load("runs/tiny-1/model").embed(files, 3)
+    np.testing.assert_array_equal(np.load(out, mmap_mode="r"), expected, strict=True)
+    assert "was not written" in command("embed", "runs/tiny-1", tmp_path, "--out", out)[1]
+    np.testing.assert_array_equal(np.load(out), expected)
+    assert "Name the file f.npy" in command("embed", "runs/tiny-1", "photos", "--out", "f.csv")[1]
+
+
+def test_commands_take_a_dtype():
+    exact, rough = (
+        json.loads(output_of("evaluate", "runs/tiny-1", "--json", "--dtype", dtype))
+        for dtype in ("float32", "bfloat16")
+    )
+    assert rough["accuracy"] == exact["accuracy"]
+    assert rough["loss"] != exact["loss"]
+    for name in "predict", "embed":
+        assert "unknown dtype 'half'" in command(name, "runs/tiny-1", "photos", "--dtype", "half")[1]
+
+
+def test_models_lists_names():
+    assert output_of("models").split() == jaxcnn.models.names()
+    assert output_of("models", "lenet*").split() == ["lenet5"]
+    assert "no model's name matches" in command("models", "transformer*")[1]
+
+
 def test_export(tmp_path):
     output_of("export", "runs/tiny-1", tmp_path / "tiny.jax")
     images = np.full((3, 4, 4, 3), 99, np.uint8)
@@ -329,7 +360,7 @@ def test_a_mistake_gives_a_message_and_leaves_nothing(arguments, message):
 
 @pytest.mark.parametrize("library", [np, jax.numpy])
 def test_running_out_of_memory_gives_a_message(library, monkeypatch):
-    monkeypatch.setattr(jaxcnn.models, "open_model", lambda *_: library.zeros((2**30, 2**30), "uint8") + 1)
+    monkeypatch.setattr(jaxcnn.models, "open_model", lambda *_: library.zeros((2**24, 2**24), "uint8") + 1)
     status, output = command("predict", "runs/tiny-1", "photos")
     assert (status, "out of memory" in output, "--batch-size" in output) == (1, True, True)
 

@@ -29,6 +29,8 @@ app = typer.Typer(
 Model = Annotated[str, Argument(help="A run's folder, a saved model, or a Hugging Face id.")]
 Out = Annotated[Path | None, Option(help="The folder to write. By default a new one under runs/.")]
 Resume = Annotated[bool, Option("--resume", help="Continue in --out, or in the config's last folder.")]
+Images = Annotated[list[Path], Argument(help="Image files, or folders of them.")]
+Dtype = Annotated[str, Option(help="What the model computes in: float32 or bfloat16.")]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key, as in train.epochs=3.")
 ]
@@ -107,6 +109,7 @@ def evaluate(
         list[str] | None, Option("--metric", help="One more to score by, such as auc.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    dtype: Dtype = "float32",
 ) -> None:
     """Score a model on the test split, or else the validation split, or else all of DATA."""
     from jaxcnn import models, training
@@ -115,14 +118,14 @@ def evaluate(
 
     trained = models.open_model(model)
     split = examples_for(model, trained, data)
-    result = training.evaluate(trained, split, batch_size=batch_size, metrics=metrics or ())
+    result = training.evaluate(trained, split, batch_size=batch_size, metrics=metrics or (), dtype=dtype)
     print(scores.as_json(result) if as_json else scores.as_text(result))
 
 
 @app.command()
 def predict(
     model: Model,
-    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    images: Images,
     top: Annotated[int | None, Option(min=1, help="How many classes to give. By default 5.")] = None,
     format: Annotated[str, Option(help="text, json or csv.")] = "text",
     batch_size: Annotated[int | None, Option(min=1, help="Images or tiles per call.")] = None,
@@ -131,6 +134,7 @@ def predict(
         str | None, Option(help="Make masks from unscaled tiles, as in 512 or 64,128,128.")
     ] = None,
     overlap: Annotated[float, Option(help="The share of a tile that the next one covers too.")] = 0.25,
+    dtype: Dtype = "float32",
 ) -> None:
     """Print the likeliest classes or the values for images, or write their masks."""
     from jaxcnn import models
@@ -138,25 +142,50 @@ def predict(
     if tile is not None and out is None:
         raise JaxcnnError("--tile is for masks. Name a folder for them with --out.")
     models.write_predictions((), io.StringIO(), format)  # refuses a misspelt format before any work
-    trained = models.open_model(model)
-    failures = []
-
-    def note(error: JaxcnnError) -> None:
-        failures.append(str(error))
-        _complain(error)
-
+    trained, note = models.open_model(model), _Failures()
     predictions: Iterable[models.Prediction]
     if out is None:
-        predictions = models.top_classes(trained, images, top, batch_size, on_error=note)
+        predictions = models.top_classes(trained, images, top, batch_size, on_error=note, dtype=dtype)
     elif trained.task.kind == "segmentation":
         sides = None if tile is None else _sizes("--tile", tile, "512")
-        options = {"tile": sides, "overlap": overlap, "batch_size": batch_size}
+        options = {"tile": sides, "overlap": overlap, "batch_size": batch_size, "dtype": dtype}
         predictions = models.write_masks(trained, images, out, on_error=note, **options)
     else:
         raise JaxcnnError(f"--out is for masks, and this is {trained.task.kind}. Use > to print to a file.")
     models.write_predictions(predictions, sys.stdout, format)
-    if failures:
-        raise JaxcnnError(f"{len(failures)} of the files, named above, got no prediction.")
+    note.report("prediction")
+
+
+@app.command()
+def embed(
+    model: Model,
+    images: Images,
+    out: Annotated[Path, Option(help="The .npy file to write.")] = Path("features.npy"),
+    batch_size: Annotated[int | None, Option(min=1, help="Images per call.")] = None,
+    dtype: Dtype = "float32",
+) -> None:
+    """Write the features that go into a model's head, a row for each image, and the images' names."""
+    from jaxcnn import models
+    from jaxcnn.models.predictions import names_file, write_embeddings
+
+    note = _Failures()
+    names = write_embeddings(models.open_model(model), images, out, batch_size, on_error=note, dtype=dtype)
+    print(
+        printable(f"Wrote the features of {len(names)} files to {out}, and their names to {names_file(out)}")
+    )
+    note.report("features")
+
+
+@app.command("models")
+def list_models(
+    pattern: Annotated[str, Argument(help="A part of a name, or a pattern such as 'resnet*d'.")] = "*",
+) -> None:
+    """List the names that a config's model.name and models.create take."""
+    from jaxcnn import models
+
+    if not (names := models.names(pattern)):
+        raise JaxcnnError(f"no model's name matches {pattern!r}. Leave the pattern out to list them all.")
+    print(*names, sep="\n")
 
 
 @app.command()
@@ -196,6 +225,20 @@ def _run(command: str, file: Path | None, out: Path | None, resume: bool, overri
             with contextlib.suppress(OSError):
                 folder.rmdir()  # succeeds only if nothing was written
     print(printable(f"The model is in {folder / 'model'}"))
+
+
+class _Failures:
+    """Names each file that fails as it comes, so that the rest can be finished."""
+
+    count = 0
+
+    def __call__(self, error: JaxcnnError) -> None:
+        self.count += 1
+        _complain(error)
+
+    def report(self, missing: str) -> None:
+        if self.count:
+            raise JaxcnnError(f"{self.count} of the files, named above, got no {missing}.")
 
 
 def _complain(error: object) -> None:

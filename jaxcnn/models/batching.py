@@ -68,7 +68,7 @@ def in_chunks(function: Callable[[Any], Any], items: Iterator[Any], size: int) -
     """The function's results for `size` items at a time, computed side by side."""
     with ThreadPoolExecutor(min(8, CORES)) as threads:  # Pillow decodes without the GIL
         for chunk in chunked(items, size):
-            yield list(threads.map(function, chunk))
+            yield list(threads.map(function, chunk) if len(chunk) > 1 else map(function, chunk))
 
 
 def size_for(batch_size: int | None, example: Any) -> int:
@@ -82,6 +82,8 @@ def size_for(batch_size: int | None, example: Any) -> int:
 
 def padded(batch: Any, size: int) -> Any:
     """A batch filled up with zeros."""
+    if len(jax.tree.leaves(batch)[0]) == size:
+        return batch
     return jax.tree.map(lambda x: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)), batch)
 
 
@@ -117,7 +119,8 @@ def prepared(preprocessing: Preprocessing, inputs: Any, size: int, fits: Fits) -
     chunks = in_chunks(lambda item: prepare(preprocessing, item, fits), items, size)
     for parts in itertools.chain([next(chunks, []) or [preprocessing.prepare([])]], chunks):
         for _, alike in itertools.groupby(parts, lambda part: (part.shape[1:], part.dtype)):
-            batch = np.concatenate(list(alike))
+            first, *others = alike
+            batch = np.concatenate([first, *others]) if others else first
             yield from np.split(batch, range(size, len(batch), size))  # an item may be a batch
 
 

@@ -1,4 +1,4 @@
-"""Fresh layers on trained ones."""
+"""Fresh layers on trained ones, and models without their heads."""
 
 import dataclasses
 import math
@@ -45,6 +45,38 @@ def with_head(
     head = dataclasses.replace(old, features=outputs)
     drawn, _ = head.init(_or_default(key), jax.eval_shape(body.apply, *weights, x)[0])
     return nn.Sequential(**body.children, **{name: head}), {**params, name: drawn}
+
+
+def has_head(model: nn.Layer) -> bool:
+    """Whether it has a layer named `head` that has not been taken out."""
+    return not isinstance(getattr(model, "children", {}).get("head", nn.Identity()), nn.Identity)
+
+
+def without_head(model: nn.Layer, weights: tuple[Tree, Tree], per_pixel: bool) -> tuple[nn.Layer, Tree, Tree]:
+    """The model that gives what goes into the head, with its params and state."""
+    children = getattr(model, "children", {})
+    last = [name for name, layer in children.items() if isinstance(layer, Weighted)][-1:]
+    if isinstance(model, nn.Sequential) and (names := ["head"] if has_head(model) else last):
+        position = list(children).index(names[0])
+        if names == ["head"] or not any(name in weights[0] for name in list(children)[position + 1 :]):
+            body = model[:position]
+            return body, _only(body.children, weights[0]), _only(body.children, weights[1])
+    elif has_head(model) and not per_pixel:  # what follows a decoder's head is sized for its outputs
+        kept = children.keys() - {"head"}
+        params, state = (_only(kept | (tree.keys() - children.keys()), tree) for tree in weights)
+        return model.with_children({**children, "head": nn.Identity()}), params, state
+    raise JaxcnnError(
+        "cannot tell which features this model's outputs come from. Use a Sequential that ends in a Dense "
+        "or a Conv, or a classifier with a layer named head. analysis.activations gives any layer's output."
+    )
+
+
+def less_unused_head(model: nn.Layer, weights: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+    """The weights, less those of a head that `model[:-1]` has cut off."""
+    if not isinstance(model, nn.Sequential) or "head" in model.children:
+        return weights
+    params, state = ({name: part for name, part in tree.items() if name != "head"} for tree in weights)
+    return params, state
 
 
 def on_backbone(

@@ -1,8 +1,9 @@
-"""Predictions for image files, as they come, and as text, JSON or CSV."""
+"""Predictions for image files as they come: as text, JSON or CSV, as masks, or as features."""
 
 import collections
 import csv
 import dataclasses
+import io
 import itertools
 import json
 import os
@@ -12,12 +13,13 @@ from typing import Any, NoReturn, TextIO
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models import masks
 from jaxcnn.models.batching import Paths, files_in, in_chunks
-from jaxcnn.models.storage import local_path, replace_file
+from jaxcnn.models.storage import local_path, replace_file, replacing
 from jaxcnn.models.trained import Trained
 from jaxcnn.text import csv_cell, printable
 
@@ -54,6 +56,7 @@ def top_classes(
     batch_size: int | None = None,
     *,
     on_error: OnError = _stop,
+    dtype: DTypeLike = "float32",
 ) -> Iterator[Prediction]:
     """A prediction for each of the files, and each image under the folders, one batch in memory at a time.
 
@@ -65,20 +68,8 @@ def top_classes(
     task = trained.task
     if task.kind == "segmentation":
         raise JaxcnnError("this model gives masks. Name a folder for them with --out, or call trained.masks.")
-    waiting: collections.deque[str] = collections.deque()
-
-    def examples() -> Iterator[np.ndarray]:
-        for file, example in _readable(trained.preprocessing.prepare, files_in(paths), _READ_AHEAD, on_error):
-            waiting.append(str(file))
-            yield example
-
-    for row in itertools.chain.from_iterable(
-        map(_rows, trained.batches(examples(), batch_size, probabilities=True))
-    ):
-        file = waiting.popleft()
-        if not np.isfinite(row).all():
-            on_error(JaxcnnError(f"the output for {file} is not finite. The training may have diverged."))
-        elif trained.classes is None:
+    for file, row in _rows_by_file(trained, paths, batch_size, dtype, on_error):
+        if trained.classes is None:
             yield Prediction(file, outputs=tuple(np.atleast_1d(row).tolist()), targets=task.names)
         else:
             best = np.argsort(-row, kind="stable")[: top or max(_TOP, (row >= 0.5).sum())].tolist()
@@ -122,6 +113,51 @@ def write_masks(
     return written
 
 
+def write_embeddings(
+    trained: Trained,
+    paths: Paths,
+    file: str | os.PathLike[str],
+    batch_size: int | None = None,
+    *,
+    on_error: OnError = _stop,
+    dtype: DTypeLike = "float32",
+) -> list[str]:
+    """Write what `embed` gives for the files, and the images under the folders, a batch at a time.
+
+    The `.npy` file has a float32 row for each. Their names are returned, and written in the same order as a
+    JSON list, to `names_file(file)`. `on_error` is as in `top_classes`.
+    """
+    path, names = local_path(file), []
+    if path.suffix != ".npy":
+        raise JaxcnnError(f"features are written as NumPy's format. Name the file {path.stem}.npy.")
+    with replacing(path) as stream:
+        for name, row in _rows_by_file(trained.without_head(), paths, batch_size, dtype, on_error):
+            if not names:
+                stream.write(_npy_header(0, row.size))
+            names.append(name)
+            stream.write(row.astype("<f4").tobytes())
+        if not names:
+            raise JaxcnnError(
+                f"no file gave features, so {path} was not written. Give images that can be read."
+            )
+        stream.seek(0)
+        stream.write(_npy_header(len(names), row.size))  # NumPy leaves room for the first axis to grow
+        stream.flush()
+        replace_file(names_file(path), json.dumps(names, indent=0).encode())
+    return names
+
+
+def names_file(features: Path) -> Path:
+    """Where `write_embeddings` lists the file that each row comes from."""
+    return features.with_suffix(".files.json")
+
+
+def _npy_header(*shape: int) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
 def write_predictions(predictions: Iterable[Prediction], stream: TextIO, format: str = "text") -> None:
     """Write each prediction as it comes, as "text", "json" or "csv"."""
     writers = {"text": _write_text, "json": _write_json, "csv": _write_csv}
@@ -130,12 +166,32 @@ def write_predictions(predictions: Iterable[Prediction], stream: TextIO, format:
     writers[format.lower()](iter(predictions), stream)
 
 
+def _rows_by_file(
+    trained: Trained, paths: Paths, batch_size: int | None, dtype: DTypeLike, on_error: OnError
+) -> Iterator[tuple[str, np.ndarray]]:
+    """What `predict` gives for each file that can be read."""
+    waiting: collections.deque[str] = collections.deque()
+
+    def examples() -> Iterator[np.ndarray]:
+        for file, example in _readable(trained.preprocessing.prepare, files_in(paths), _READ_AHEAD, on_error):
+            waiting.append(str(file))
+            yield example
+
+    for batch in trained.batches(examples(), batch_size, probabilities=True, dtype=dtype):
+        for row in _rows(batch):
+            file = waiting.popleft()
+            if np.isfinite(row).all():
+                yield file, row
+            else:
+                on_error(JaxcnnError(f"the output for {file} is not finite. The training may have diverged."))
+
+
 def _rows(batch: Any) -> np.ndarray:
     if not isinstance(batch, np.ndarray) or batch.ndim > 2:
         shapes = jax.tree.map(lambda part: part.shape[1:], batch)
         raise JaxcnnError(
             f"this model gives outputs of shape {shapes} for each image, not one row of them. "
-            "Call trained.predict from Python."
+            "Call trained.predict or trained.embed from Python."
         )
     return batch
 

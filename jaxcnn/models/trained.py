@@ -11,13 +11,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxcnn import compiler, nn
 from jaxcnn.checks import check_count
 from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task, trees
 from jaxcnn.data.task import numbered
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models import batching, decoder, heads, masks, storage
+from jaxcnn.models import batching, decoder, heads, masks, precision, storage
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
 from jaxcnn.nn.layer import Tree
@@ -79,26 +80,35 @@ class Trained:
         """Whether the model's output is a map."""
         return heads.is_per_pixel(self.model, (self.params, self.state), example_for(self.preprocessing))
 
-    def logits(self, images: Any, batch_size: int | None = None) -> Any:
+    def logits(self, images: Any, batch_size: int | None = None, *, dtype: DTypeLike = "float32") -> Any:
         """The outputs for a batch, one example, an image, a file or a folder, or a list of those.
 
         Pass inputs as they were before preprocessing. The result always has a batch axis. It is `predict`'s
-        before any softmax or sigmoid, so values to regress on are in the user's units.
+        before any softmax or sigmoid, so values to regress on are in the user's units. The model computes in
+        `dtype`, float32 or bfloat16, and the result is float32 either way.
         """
-        return batching.joined(self.batches(images, batch_size))
+        return batching.joined(self.batches(images, batch_size, dtype=dtype))
 
-    def predict(self, images: Any, batch_size: int | None = None) -> Any:
+    def predict(self, images: Any, batch_size: int | None = None, *, dtype: DTypeLike = "float32") -> Any:
         """Like `logits`, but the probability of each class, if there are classes."""
-        return batching.joined(self.batches(images, batch_size, probabilities=True))
+        return batching.joined(self.batches(images, batch_size, probabilities=True, dtype=dtype))
+
+    def embed(self, images: Any, batch_size: int | None = None, *, dtype: DTypeLike = "float32") -> Any:
+        """Like `logits`, but the features that go into the head."""
+        return self._headless.logits(images, batch_size, dtype=dtype)
 
     def batches(
-        self, images: Any, batch_size: int | None = None, *, probabilities: bool = False
+        self,
+        images: Any,
+        batch_size: int | None = None,
+        *,
+        probabilities: bool = False,
+        dtype: DTypeLike = "float32",
     ) -> Iterator[Any]:
         """`logits` or `predict`, a batch at a time. Only that batch's inputs are read and held."""
         size = batching.size_for(batch_size, self.preprocessing.example())
-        return self._run(
-            batching.prepared(self.preprocessing, images, size, self._takes), size, probabilities
-        )
+        batches = batching.prepared(self.preprocessing, images, size, self._takes)
+        return self._run(batches, size, precision.checked(dtype), probabilities)
 
     def masks(
         self,
@@ -107,6 +117,7 @@ class Trained:
         tile: masks.Tile | None = None,
         overlap: float = 0.25,
         batch_size: int | None = None,
+        dtype: DTypeLike = "float32",
     ) -> list[np.ndarray]:
         """For each image or volume, the index of the class of every pixel, at that example's own size.
 
@@ -118,20 +129,20 @@ class Trained:
                 f"masks come from a segmentation model with one input, and this is {self}. Use predict, "
                 "or train the model that with_decoder makes."
             )
-        steps = self.preprocessing.uncropped()
+        steps, name = self.preprocessing.uncropped(), precision.checked(dtype)
         sides = None if tile is None else masks.tile_sides(tile, overlap, len(steps.shape) - 1)
 
         def logits_of(tiles: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             size = batching.size_for(batch_size, first := next(tiles))
             batches = map(np.stack, batching.chunked(itertools.chain([first], tiles), size))
-            return itertools.chain.from_iterable(self._run(batches, size))
+            return itertools.chain.from_iterable(self._run(batches, size, name))
 
         def mask_of(item: Any) -> np.ndarray:
             whole = steps.whole(item)
             if sides is not None:
                 return masks.tiled(whole, sides, overlap, logits_of)
             batch = whole[None] if whole.shape == steps.shape else batching.prepare(steps, item, self._takes)
-            return masks.labels_at(next(self._run([batch], 1))[0], whole.shape[:-1])
+            return masks.labels_at(next(self._run([batch], 1, name))[0], whole.shape[:-1])
 
         return list(map(mask_of, batching.examples_of(images, steps)))
 
@@ -152,6 +163,13 @@ class Trained:
             has_head=self.classes is not None,
         )
         return dataclasses.replace(self, model=model, params=params, task=task)
+
+    def without_head(self) -> Self:
+        """The model of features alone that `embed` runs. It can be saved, exported and given a new head."""
+        if self.classes is None and not self.task.names and not heads.has_head(self.model):
+            return self
+        model, *weights = heads.without_head(self.model, (self.params, self.state), self.is_per_pixel)
+        return type(self)(model, weights[0], weights[1], None, self.preprocessing)
 
     def with_decoder(
         self, classes: Outputs, *, key: Array | None = None, outputs: int = 1, width: int = decoder.WIDTH
@@ -176,7 +194,8 @@ class Trained:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `load` reads. A model already there is replaced whole or not at all."""
-        arrays = by_name(self.params, self.state)
+        weights = self.params, self.state
+        arrays = by_name(*(weights if self.task.names else heads.less_unused_head(self.model, weights)))
         check_weights(arrays, by_name(*blank_weights(self.model, self.preprocessing)), "params and state")
         description = {
             "preprocessing": self.preprocessing.to_dict(),
@@ -217,29 +236,41 @@ class Trained:
 
     def _takes(self, preprocessing: Preprocessing) -> bool:
         try:
-            self._compiled.eval_shape(self.params, self.state, preprocessing.example())  # traced once a shape
+            self._compiled.eval_shape(
+                *self._weights, preprocessing.example(), "float32"
+            )  # traced once a shape
         except (JaxcnnError, TypeError):  # JAX's own error for shapes that do not match
             return False
         return True
 
-    def _run(self, batches: Iterable[Any], most: int, probabilities: bool = False) -> Iterator[Any]:
+    def _run(
+        self, batches: Iterable[Any], most: int, dtype: str, probabilities: bool = False
+    ) -> Iterator[Any]:
         """The outputs for prepared batches of at most that many examples."""
-        weights, size = jax.device_put((self.params, self.state)), 0
+        size = 0
         for batch in batches:
             count = len(jax.tree.leaves(batch)[0])
             # Padding to the last size, or to a power of two, keeps compilations few.
             size = max(size, min(most, 1 << max(count - 1, 0).bit_length()))
-            outputs = self._compiled(*weights, batching.padded(batch, size))[probabilities]
+            outputs = self._compiled(*self._weights, batching.padded(batch, size), dtype)[probabilities]
             yield trees.take(jax.tree.map(np.asarray, outputs), slice(count))
 
     @functools.cached_property
-    def _compiled(self) -> Any:
-        return jax.jit(self._forward)
+    def _headless(self) -> Self:
+        return self.without_head()
 
-    def _forward(self, params: Tree, state: Tree, batch: Any) -> tuple[Any, Any]:
+    @functools.cached_property
+    def _weights(self) -> tuple[Tree, Tree]:
+        return jax.device_put((self.params, self.state))
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        return jax.jit(self._forward, static_argnames="dtype")
+
+    def _forward(self, params: Tree, state: Tree, batch: Any, dtype: str = "float32") -> tuple[Any, Any]:
         """What `logits` and `predict` give."""
-        x = self.preprocessing.normalise(batch)
-        outputs = compiler.with_logits(lambda: self.model.apply(params, state, x, train=False, key=None)[0])
+        model, x = precision.computing_in(dtype, self.model), self.preprocessing.normalise(batch)
+        outputs = compiler.with_logits(lambda: model.apply(params, state, x, train=False, key=None)[0])
         decoded = self.task.decode(self.task.logits(outputs))
         parts = [
             raw if task.classes else value for _, task, raw, value in self.task.parts(outputs.values, decoded)

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxcnn.checks import check_count
 from jaxcnn.data import Dataset, Heads, Split, Task, held_out, load_held_out, trees
 from jaxcnn.data.losses import Loss
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.models import Trained
+from jaxcnn.models import Trained, precision
 from jaxcnn.training.batches import Batches, first_batch, for_floats, is_arrays
 from jaxcnn.training.devices import Devices, Layout, make_mesh
 from jaxcnn.training.metrics import Metrics
@@ -26,6 +27,7 @@ def evaluate(
     loss: Loss | None = None,
     metrics: Any = (),
     devices: Devices = None,
+    dtype: DTypeLike = "float32",
 ) -> Evaluation:
     """Score a trained model, or a sweep's ensemble. With several hosts, all must call this.
 
@@ -34,6 +36,7 @@ def evaluate(
             is scored, or else the validation split.
         loss: by default that of the model's task.
         metrics: names and functions to score by, beside the task's own. See `Options`.
+        dtype: what the model computes in, float32 or bfloat16. The scores are taken in float32.
     """
     check_count("batch_size", batch_size)
     models: Sequence[Trained] = getattr(trained, "models", [trained])
@@ -42,6 +45,7 @@ def evaluate(
             f"a {type(trained).__name__} cannot be scored. Pass run.trained, sweep.best, sweep.ensemble(), "
             "or what jaxcnn.load returns."
         )
+    layers = [precision.computing_in(dtype, model.model) for model in models]
     task, steps = models[0].task, [model.preprocessing for model in models]
     if isinstance(data, str | os.PathLike):
         data = load_held_out(data, steps[0], task)
@@ -54,7 +58,7 @@ def evaluate(
         data = Batches(data, steps[0], task)
 
     def forward(weights: Any, x: Any) -> Any:
-        found = [outputs_of(m.model, s, task, w, x) for m, s, w in zip(models, steps, weights, strict=True)]
+        found = [outputs_of(m, s, task, w, x) for m, s, w in zip(layers, steps, weights, strict=True)]
         return found[0] if len(models) == 1 else _together(task, *zip(*found, strict=True))
 
     layout = Layout(make_mesh(devices))

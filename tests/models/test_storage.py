@@ -238,7 +238,7 @@ for last in itertools.count():
     if os.fork() == 0:  # JAX has started no thread yet
         steps = itertools.count()
         def step(frame, event, argument):
-            if frame.f_code in (storage.write.__code__, storage.replace_file.__code__):
+            if frame.f_code in (storage.write.__code__, storage.replacing.__wrapped__.__code__):
                 if event == "line" and next(steps) == last:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return step

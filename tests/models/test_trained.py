@@ -32,6 +32,54 @@ def test_logits_and_probabilities(classifier, batch_size):
     np.testing.assert_allclose(classifier.predict(IMAGES, batch_size), probabilities, atol=1e-5)
 
 
+def test_bfloat16_is_what_the_model_computes_in_and_float32_comes_back(classifier, trained_from):
+    seen = []
+    spy = trained_from(nn.Lambda(lambda x: seen.append(x.dtype) or x), weights=({}, {}), classes=None)
+    x = IMAGES / np.float32(7)
+    for dtype in "bfloat16", jnp.bfloat16, np.dtype("bfloat16"):
+        rounded = spy.predict(x, dtype=dtype)
+        np.testing.assert_array_equal(rounded, x.astype(jnp.bfloat16).astype(np.float32), strict=True)
+    assert seen == [jnp.bfloat16]
+    logits, exact = classifier.logits(IMAGES, dtype="bfloat16"), by_hand(classifier, IMAGES)
+    assert logits.dtype == np.float32
+    assert 1e-4 < np.abs(logits - exact).max() < 0.03 * np.abs(exact).max()
+    with pytest.raises(JaxcnnError, match=r"unknown dtype 'float16'.*bfloat16"):
+        classifier.batches(IMAGES, dtype=np.float16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mirrored(nn.Composite):
+    encoder: nn.Layer
+    head: nn.Layer
+
+    def connect(self, x, run):
+        return run("head", run("encoder", x) + run("encoder", x[:, ::-1]))
+
+
+def test_embeddings_are_what_the_head_takes(classifier, trained_from):
+    squashed = nn.Sequential(**classifier.model.children, softmax=nn.Softmax())
+    mirrored = trained_from(Mirrored(nn.Flatten(), nn.Dense(3)), preprocessing=classifier.preprocessing)
+    for trained in classifier, mirrored:
+        head = trained.params["head"]
+        logits = trained.embed(IMAGES, 4) @ head["kernel"] + head["bias"][None]
+        np.testing.assert_allclose(logits, by_hand(trained, IMAGES), atol=1e-4)
+        np.testing.assert_array_equal(trained.without_head().embed(IMAGES, 4), trained.embed(IMAGES, 4))
+    features = dataclasses.replace(classifier, model=squashed).embed(IMAGES, 4)
+    np.testing.assert_array_equal(features, classifier.embed(IMAGES, 4))
+    with pytest.raises(JaxcnnError, match="cannot tell which features"):
+        trained_from(nn.Sequential(nn.GlobalAvgPool())).embed(IMAGES)
+
+
+def test_a_model_of_features_alone_saves_and_loads(classifier, tmp_path):
+    sliced = dataclasses.replace(classifier, model=classifier.model[:-1], classes=None)
+    for features in classifier.without_head(), sliced:
+        features.save(tmp_path)
+        loaded = jaxcnn.load(tmp_path)
+        assert "head" not in loaded.params
+        np.testing.assert_array_equal(loaded.embed(IMAGES, 4), classifier.embed(IMAGES, 4))
+    assert loaded.with_head(2).params["head"]["bias"].shape == (2,)
+
+
 def test_every_form_of_input(classifier):
     expected = classifier.logits(IMAGES)
     for form in (list(IMAGES), iter(IMAGES), jnp.asarray(IMAGES), IMAGES.tolist(), [IMAGES[:9], IMAGES[9:]]):

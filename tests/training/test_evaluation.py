@@ -87,3 +87,10 @@ def test_regression_has_a_loss_alone():
 def test_a_label_outside_the_classes_is_named(source):
     with pytest.raises(JaxcnnError, match="label 9"):
         jaxcnn.evaluate(IDENTITY, source)
+
+
+def test_in_bfloat16_the_model_sees_rounded_inputs():
+    rounded = LOGITS.astype(jnp.bfloat16).astype(np.float64)
+    loss = -special.log_softmax(rounded, axis=1)[np.arange(23), LABELS].mean()
+    assert loss != pytest.approx(LOSS, abs=1e-5)
+    assert jaxcnn.evaluate(IDENTITY, (LOGITS, LABELS), dtype="bfloat16").loss == pytest.approx(loss, abs=1e-6)
