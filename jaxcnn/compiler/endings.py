@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcnn.compiler.accelerating import run, trace
-from jaxcnn.compiler.graph import Value, compact, reshaped, unshaped
+from jaxcnn.compiler.graph import Graph, Value, compact, reshaped, unshaped
 
 
 class Outputs(NamedTuple):
@@ -37,6 +37,11 @@ def _ending(output: Value) -> tuple[str, Value]:
     value = unshaped(output)
     while value.name == "convert_element_type":
         value = unshaped(value.inputs[0])
+    if value.name == "custom_jvp_call":  # as `jax.nn.softmax` is in newer JAX
+        body = Graph.of(value.params["call_jaxpr"])
+        name, logits = _ending(body.outputs[value.siblings.index(value)])
+        if name and unshaped(logits) in body.inputs and value.shape[-1:] == output.shape[-1:]:
+            return name, reshaped(value.inputs[body.inputs.index(unshaped(logits))], output.shape)
     if value.name == "logistic":
         return "sigmoid", reshaped(value.inputs[0], output.shape)
     if value.name != "div" or value.inputs[0].name != "exp" or value.shape[-1:] != output.shape[-1:]:

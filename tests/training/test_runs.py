@@ -139,14 +139,25 @@ def stored_fit(out, rate=0.1, **changes):
 def test_a_run_of_format_1_resumes_and_a_damaged_one_says_so(tmp_path):
     with tarfile.open(Path(__file__).with_name("run-v1.tar.gz")) as archive:
         archive.extractall(tmp_path / "run", filter="data")
-    shutil.copytree(tmp_path / "run", tmp_path / "damaged")
+    for copy in "changed", "damaged":
+        shutil.copytree(tmp_path / "run", tmp_path / copy)
     first = json.loads((tmp_path / "run/metrics.jsonl").read_text())
-    with pytest.raises(JaxcnnError, match="the optimizer has changed"):
-        stored_fit(tmp_path / "run", resume=True, rate=0.2)
     history = stored_fit(tmp_path / "run", resume=True).history
     assert stored_fit(tmp_path / "run", resume=True).history == history  # now of format 2
     assert history[0] == first
-    assert history[1]["val_loss"] == pytest.approx(stored_fit(None).history[1]["val_loss"], rel=1e-4)
+    whole = stored_fit(tmp_path / "whole")
+    assert history[1]["val_loss"] == pytest.approx(whole.history[1]["val_loss"], rel=1e-4)
+
+    # Digests are compared under the same JAX and optax alone, so make this copy one that today's had begun.
+    ((versions, today),) = json.loads((tmp_path / "whole/run.json").read_text())["digests"].items()
+    begun = json.loads((tmp_path / "changed/run.json").read_text())
+    (digests,) = begun["digests"].values()
+    begun["digests"] = {versions: digests | {"the optimizer": today["the optimizer"]}}
+    (tmp_path / "changed/run.json").write_text(json.dumps(begun))
+    with pytest.raises(JaxcnnError, match="the optimizer has changed"):
+        stored_fit(tmp_path / "changed", resume=True, rate=0.2)
+    assert stored_fit(tmp_path / "changed", resume=True).history[1]["val_loss"] == history[1]["val_loss"]
+
     (tmp_path / "damaged/checkpoints/1/arrays/manifest.ocdbt").write_bytes(b"")
     with pytest.raises(JaxcnnError, match="damaged"):
         stored_fit(tmp_path / "damaged", resume=True)
