@@ -1,43 +1,22 @@
 """Models by name."""
 
+import difflib
 import fnmatch
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.checks import check_count
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models.families.alexnet import alexnet
-from jaxcnn.models.families.cnn_lstm import cnn_lstm
-from jaxcnn.models.families.convnext import convnext
-from jaxcnn.models.families.efficientnet import efficientnet
-from jaxcnn.models.families.googlenet import googlenet
-from jaxcnn.models.families.lenet import convnet, lenet5
-from jaxcnn.models.families.mobilenet import mobilenet_v2, mobilenet_v3
-from jaxcnn.models.families.resnet import resnet
-from jaxcnn.models.families.unet import unet
-from jaxcnn.models.families.vgg import vgg
+from jaxcnn.models.families import FAMILIES
 from jaxcnn.models.spec import named
 
 MODELS: dict[str, Callable[..., nn.Sequential]] = {
-    "alexnet": alexnet,
-    "cnn_lstm": cnn_lstm,
-    "convnet": convnet,
-    "convnext_tiny": convnext,
-    "efficientnet_b0": efficientnet,
-    "googlenet": googlenet,
-    "lenet5": lenet5,
-    "mobilenet_v2": mobilenet_v2,
-    "mobilenet_v3_small": mobilenet_v3,
-    "resnet18": resnet,
-    "resnet20": partial(resnet, num_classes=10, depths=(3, 3, 3), widths=(16, 32, 64), small_images=True),
-    "resnet34": partial(resnet, depths=(3, 4, 6, 3)),
-    "resnet50": partial(resnet, depths=(3, 4, 6, 3), bottleneck=True),
-    "unet": unet,
-    "vgg11": vgg,
-    "vgg16": partial(vgg, depths=(2, 2, 3, 3, 3)),
+    name: partial(family.build, **options)
+    for family in FAMILIES.values()
+    for name, options in {**family.variants, **(family.timm.variants if family.timm else {})}.items()
 }
 
 
@@ -51,6 +30,13 @@ def names(pattern: str = "*") -> list[str]:
     return sorted(fnmatch.filter(MODELS, pattern.lower()))
 
 
+def unknown_among_many(what: str, name: object, known: Iterable[str]) -> JaxcnnError:
+    """The error for an architecture's name, of which there are too many to list."""
+    nearest = difflib.get_close_matches(str(name).lower(), list(known), n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return JaxcnnError(f"unknown {what} {name!r}.{hint} `jaxcnn models` and models.names() list them all.")
+
+
 def create(name: str, num_classes: int | None = None, **options: Any) -> nn.Sequential:
     """A model without weights. Its last layer is `head`, so `model[:-1]` gives the features.
 
@@ -61,7 +47,7 @@ def create(name: str, num_classes: int | None = None, **options: Any) -> nn.Sequ
     """
     family = named(name, MODELS)
     if family is None:
-        raise unknown("model", name, MODELS)
+        raise unknown_among_many("model", name, MODELS)
     known = inspect.signature(family).parameters
     for option, value in options.items():
         if option not in known:

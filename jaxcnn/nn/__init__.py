@@ -14,13 +14,20 @@ from jaxcnn.nn.activations import (
     Softmax,
     Tanh,
 )
-from jaxcnn.nn.blocks import Inception, SeparableConv, SqueezeExcite
+from jaxcnn.nn.blocks import EfficientChannelAttention, Inception, SeparableConv, SqueezeExcite
 from jaxcnn.nn.combinators import Concat, FeatureMaps, Lambda, Residual, Sequential
 from jaxcnn.nn.composite import Composite
 from jaxcnn.nn.dropout import Dropout, StochasticDepth
 from jaxcnn.nn.layer import Layer, map_layers
 from jaxcnn.nn.linear import Conv, ConvTranspose, Dense, DepthwiseConv
-from jaxcnn.nn.normalisation import BatchNorm, GroupNorm, LayerNorm, LayerScale, LocalResponseNorm
+from jaxcnn.nn.normalisation import (
+    BatchNorm,
+    GlobalResponseNorm,
+    GroupNorm,
+    LayerNorm,
+    LayerScale,
+    LocalResponseNorm,
+)
 from jaxcnn.nn.pooling import (
     AdaptiveAvgPool,
     AdaptiveMaxPool,
@@ -51,10 +58,12 @@ __all__ = [
     "Dense",
     "DepthwiseConv",
     "Dropout",
+    "EfficientChannelAttention",
     "FeatureMaps",
     "Flatten",
     "GlobalAvgPool",
     "GlobalMaxPool",
+    "GlobalResponseNorm",
     "GroupNorm",
     "HardSigmoid",
     "HardSwish",

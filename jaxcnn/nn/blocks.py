@@ -11,7 +11,7 @@ from jaxcnn.nn.activations import ReLU, Sigmoid
 from jaxcnn.nn.combinators import Concat, Sequential
 from jaxcnn.nn.composite import Composite, Run
 from jaxcnn.nn.initialisers import Initialiser
-from jaxcnn.nn.layer import Example, Layer, Tree, require, single
+from jaxcnn.nn.layer import Example, Layer, Tree, lists_to_tuples, require, single
 from jaxcnn.nn.linear import Conv, Dense, DepthwiseConv
 from jaxcnn.nn.normalisation import BatchNorm
 from jaxcnn.nn.pooling import GlobalAvgPool, MaxPool
@@ -136,3 +136,27 @@ class SqueezeExcite(Composite):
             expand=Dense(channels),
             gate=self.gate,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class EfficientChannelAttention(Layer):
+    """Scale each channel by the sigmoid of a convolution along the channels' means.
+
+    Wang et al., "ECA-Net", 2020.
+    """
+
+    window: PerAxis = 3
+
+    __post_init__ = lists_to_tuples
+
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
+        return self._conv().init(key, (1, single(x).shape[-1], 1))
+
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
+        mixed, _ = self._conv().apply(params, {}, GlobalAvgPool()(single(x))[..., None])
+        return x * Sigmoid()(mixed).reshape(x.shape[0], *[1] * (x.ndim - 2), x.shape[-1]), state
+
+    def _conv(self) -> Conv:
+        return Conv(1, self.window, use_bias=False, kernel_init="lecun_uniform")

@@ -14,7 +14,7 @@ from jaxcnn.checks import check_count, check_range
 from jaxcnn.errors import ShapeError
 from jaxcnn.nn.layer import Example, Layer, Tree, Weightless, require, single
 from jaxcnn.ops.normalisation import normalise_by_batch
-from jaxcnn.ops.operands import per_channel, spread
+from jaxcnn.ops.operands import floating, per_channel, spread
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,6 +127,31 @@ class LayerNorm(_PerExample):
         self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
     ) -> tuple[Tree, Tree]:
         return ops.layer_norm(single(x), *require(params, "scale", "bias"), eps=self.eps), state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GlobalResponseNorm(_PerExample):
+    """`x + scale * x * n / (mean(n) + eps) + bias`, where `n` is each channel's L2 norm over the image.
+
+    It starts as the identity. Woo et al., "ConvNeXt V2", 2023.
+    """
+
+    eps: float = 1e-6
+
+    def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
+        return _filled(x, scale=0, bias=0), {}
+
+    def apply(
+        self, params: Tree, state: Tree, x: Tree, *, train: bool = False, key: Array | None = None
+    ) -> tuple[Tree, Tree]:
+        (x,) = floating(single(x))
+        scale, bias = require(params, "scale", "bias")
+        scale, bias = per_channel(x, scale=scale, bias=bias)
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        energy = jnp.sum((wide * wide.conj()).real, tuple(range(1, x.ndim - 1)), keepdims=True)
+        norms = jnp.sqrt(energy + 1e-30)  # a channel of zeros would otherwise have no gradient
+        gain = 1 + spread(scale, x.ndim) * norms / (norms.mean(-1, keepdims=True) + self.eps)
+        return x * gain.astype(x.dtype) + spread(bias, x.ndim).astype(x.dtype), state
 
 
 @dataclasses.dataclass(frozen=True)

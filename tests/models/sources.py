@@ -22,6 +22,12 @@ TIMM = {
     "mobilenetv3_small_050": {"in_chans": 4},
     "efficientnet_b0": {},
     "convnext_tiny": {"depths": (1, 1, 2, 1), "dims": (8, 8, 16, 16)},
+    "convnextv2_atto": {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 16)},
+    "densenetblur121d": {"block_config": (2, 1), "growth_rate": 4},
+    "ecaresnet26t": {"layers": (1, 1, 1, 1), "channels": (4, 4, 8, 8)},
+    "tf_mobilenetv3_small_minimal_100": {},
+    "mobilenetv4_conv_small_050": {},
+    "regnety_002": {},
 }
 SMALL_VGG = {"widths": (4, 8, 8, 8, 8), "hidden": 16}
 

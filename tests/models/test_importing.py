@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxcnn
 from jaxcnn import JaxcnnError, models, nn
 from jaxcnn.data import Preprocessing, Task
-from jaxcnn.models.exchange import from_timm
+from jaxcnn.models.exchange import from_timm, to_timm
 from tests.models import sources
 
 CASES = sources.recorded()
@@ -32,11 +33,16 @@ def tensors_of(name="resnet50", classes=5):
     return {k: sources.tensor(k, [classes, *s[1:]] if k.startswith("fc.") else s) for k, s in shapes}
 
 
-@pytest.mark.parametrize("name", CASES)
+LONGER = "tf_mobilenetv3_small_minimal_100", "mobilenetv4_conv_small_050", "regnety_002", "ecaresnet26t"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LONGER)) for n in CASES]
+)
 def test_logits_equal_the_sources(name, tmp_path, monkeypatch):
     """One side is even and one odd, so "same" padding at stride 2 would shift the result."""
-    family, options, renames = from_timm.ARCHITECTURES["vgg11"]
-    monkeypatch.setitem(from_timm.ARCHITECTURES, "vgg11", (family, options | sources.SMALL_VGG, renames))
+    small_vgg = dataclasses.replace(from_timm.ARCHITECTURES["vgg11"], options=sources.SMALL_VGG)
+    monkeypatch.setitem(from_timm.ARCHITECTURES, "vgg11", small_vgg)
     trained = jaxcnn.pretrained(sources.write(tmp_path, CASES[name]))
     x = sources.images(trained.preprocessing.shape[-1])
     logits, _ = jax.jit(trained.model.apply)(trained.params, trained.state, x)
@@ -133,7 +139,9 @@ def test_weights_of_another_architecture_are_listed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("resnet50", {"architecture": "vit_base_patch16_224"}, "Choose from: convnext_tiny, .*vgg16"),
+        ("resnet50", {"architecture": "vit_base_patch16_224"}, "'vit_base_patch16_224'.*jaxcnn models"),
+        ("resnet50", {"architecture": "mobilenetv4_hybrid_large"}, "hybrid_large has attention blocks"),
+        ("resnet50", {"architecture": "efficientnet_b1_pruned"}, "efficientnet_b1_pruned is pruned"),
         ("resnet50", {"global_pool": "max", "model_args": {}}, "global_pool='max'"),
         ("resnet50", {"model_args": {"act_layer": "silu"}}, "act_layer='silu'"),
         ("resnet50", {"label_names": ["a", "b"]}, "2 labels"),
@@ -146,6 +154,58 @@ def test_weights_of_another_architecture_are_listed(tmp_path):
 def test_a_model_that_would_differ_is_refused(name, config, message, tmp_path):
     with pytest.raises(JaxcnnError, match=message):
         jaxcnn.pretrained(edited(tmp_path, name, **config))
+
+
+def test_a_size_or_the_checkpoints_test_size(tmp_path):
+    folder = edited(tmp_path)
+    for size, expected in {None: (224, 224, 0.95), "test": (288, 288, 1.0), (40, 56): (40, 56, 0.95)}.items():
+        steps = jaxcnn.pretrained(folder, size=size).preprocessing
+        assert (*steps.shape[:2], steps.crop_pct) == expected
+    assert jaxcnn.pretrained(edited(tmp_path, "transformers_basic"), size="test").preprocessing.shape[0] == 32
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *[({"size": size}, "size=.* must be a side") for size in ("large", 0, 1.5, (3, 4, 5))],
+        ({"channels": 0}, "channels=0"),
+        ({"revision": "main"}, "has no revisions"),
+    ],
+)
+def test_bad_options_are_named(options, message, tmp_path):
+    with pytest.raises(JaxcnnError, match=message):
+        jaxcnn.pretrained(tmp_path, **options)
+
+
+def test_the_stem_is_adapted_to_other_channels(tmp_path):
+    folder = edited(tmp_path)
+    red, green, blue = tensors_of()["conv1.weight"].transpose(1, 2, 3, 0)
+    for expected in ([red + green + blue], 0.6 * np.array([red, green, blue, red, green])):
+        trained = jaxcnn.pretrained(folder, channels=len(expected))
+        np.testing.assert_allclose(trained.params["stem"]["conv"]["kernel"], np.stack(expected, 2), atol=1e-6)
+        assert trained.preprocessing.shape == (224, 224, len(expected))
+        assert trained.preprocessing.mean == pytest.approx((0.449,))
+
+
+def test_a_saved_fine_tune_goes_back_to_timms_names_and_shapes(tmp_path):
+    case = CASES["mobilenetv3_small_050"]
+    task = Task("multilabel", list("vwxyz"))
+    trained = jaxcnn.pretrained(sources.write(tmp_path / "source", case), size=(40, 56))
+    dataclasses.replace(trained, task=task).save(tmp_path / "ours")
+    to_timm.write(jaxcnn.load(tmp_path / "ours"), tmp_path / "theirs")
+    written = safetensors.numpy.load_file(tmp_path / "theirs" / "model.safetensors")
+    assert written.keys() == case["shapes"].keys()
+    for name, shape in case["shapes"].items():
+        np.testing.assert_array_equal(written[name], sources.tensor(name, shape), strict=True)
+    again = jaxcnn.pretrained(tmp_path / "theirs")
+    assert (again.model, again.task, again.preprocessing) == (trained.model, task, trained.preprocessing)
+
+
+def test_a_model_that_timm_lacks_is_not_written(tmp_path, classifier):
+    for trained in (classifier, jaxcnn.pretrained(edited(tmp_path))):  # the second has other depths
+        with pytest.raises(JaxcnnError, match="timm has no architecture"):
+            to_timm.write(trained, tmp_path / "theirs")
+    assert not (tmp_path / "theirs").exists()
 
 
 def test_pickled_weights_are_not_read(tmp_path):
@@ -174,11 +234,11 @@ def test_the_hub_then_no_network(tmp_path):
             if (tmp_path / "unplugged").exists():
                 return b""  # hang up
             known = self.path.startswith("/me/net/resolve/")
+            fault = "RevisionNotFound" if known else "RepoNotFound"
+            known = known and self.path.split("/")[4] in ("main", "v2")
             content = (folder / self.path.rpartition("/")[2]).read_bytes() if known else b""
             self.send_response(200 if known else 404)
-            self.send_header(
-                "X-Repo-Commit" if known else "X-Error-Code", "a" * 40 if known else "RepoNotFound"
-            )
+            self.send_header("X-Repo-Commit" if known else "X-Error-Code", "a" * 40 if known else fault)
             self.send_header("ETag", f'"{len(content)}"')
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
@@ -193,12 +253,12 @@ def test_the_hub_then_no_network(tmp_path):
     script = """
 import json, pathlib, time, jaxcnn
 time.sleep = lambda seconds: None  # the client's pauses between tries
-def attempt(source):
+def attempt(source, **options):
     try:
-        return len(jaxcnn.pretrained(source).classes)
+        return len(jaxcnn.pretrained(source, **options).classes)
     except jaxcnn.JaxcnnError as error:
         return str(error)
-online = [attempt("me/net"), attempt("me/typo")]
+online = [attempt("me/net"), attempt("me/typo"), attempt("me/net@v2"), attempt("me/net", revision="v3")]
 pathlib.Path("unplugged").touch()
 print(json.dumps([*online, attempt("me/net"), attempt("me/other")]))
 """
@@ -211,7 +271,8 @@ print(json.dumps([*online, attempt("me/net"), attempt("me/other")]))
         finally:
             server.shutdown()
     assert done.returncode == 0, done.stderr.decode()
-    downloaded, typo, cached, uncached = json.loads(done.stdout)
-    assert downloaded == cached == 5
+    downloaded, typo, tagged, untagged, cached, uncached = json.loads(done.stdout)
+    assert downloaded == tagged == cached == 5
+    assert "has no revision 'v3'" in untagged
     assert "Check the spelling" in typo
     assert "not in the cache, and the hub cannot be reached" in uncached

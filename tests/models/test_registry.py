@@ -7,6 +7,9 @@ import optax
 import pytest
 
 from jaxcnn import JaxcnnError, models, nn
+from jaxcnn.models import decoder
+from jaxcnn.models.registry import MODELS
+from jaxcnn.models.spec import named
 from jaxcnn.models.weights import by_name
 
 IMAGENET = (224, 224, 3)
@@ -35,6 +38,11 @@ SMALL = {
     "cnn_lstm": ((6, 2), {"widths": (8, 8), "hidden": 16}),
     "convnet": ((8, 8, 1), {"widths": (4, 8)}),
     "convnext_tiny": ((8, 8, 2), {"depths": (1, 1), "widths": (8, 16), "stochastic_depth": 0.1}),
+    "convnextv2_atto": ((8, 8, 2), {"depths": (1,), "widths": (16,)}),
+    "densenet121": ((16, 16, 2), {"depths": (1, 1), "growth": 8}),
+    "ecaresnet26t": ((16, 16, 2), {"depths": (1, 1), "widths": (4, 4)}),
+    "mobilenetv4_conv_small": ((8, 8, 2), {"width": 0.25, "stages": [(2, 32, 1, 3, 2, "universal")]}),
+    "regnety_002": ((8, 8, 2), {"depths": (1,), "widths": (16,)}),
     "efficientnet_b0": ((8, 8, 2), {"width": 0.25, "stages": ROWS[1:], "stochastic_depth": 0.1}),
     "googlenet": ((32, 32, 1), {"width": 0.125, "stages": [[(32, 32, 64, 16, 32, 32)]]}),
     "lenet5": ((12, 12, 1), {}),
@@ -49,7 +57,7 @@ SMALL = {
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
-@pytest.mark.parametrize("name", models.names())
+@pytest.mark.parametrize("name", FULL_SIZE)
 def test_parameter_count_output_shape_and_spec(name):
     shape, count, output = FULL_SIZE[name]
     model = models.create(name)
@@ -125,6 +133,26 @@ def test_rates_may_be_traced():
         return model["dropout"].rate, model["stage1"]["block0"].body[-1].rate
 
     np.testing.assert_array_equal(jax.jit(rates)(0.5), [0.5, 0.5])
+
+
+def test_every_name_gives_its_own_model_and_patterns_pick_among_them():
+    for name in models.names():
+        assert named(name, MODELS) is MODELS[name]
+        assert list(models.create(name, 3).children)[-1] == "head"
+    assert models.names("densenet1") == ["densenet121", "densenet161", "densenet169"]
+    assert models.names("VGG*_bn") == ["vgg11_bn", "vgg13_bn", "vgg16_bn", "vgg19_bn"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "name", ["inception_v3", "densenetblur121d", "resnetrs50", "regnetv_064", "fbnetv3_b"]
+)
+def test_a_family_has_a_spec_and_serves_as_a_backbone(name):
+    model, x = models.create(name), jax.ShapeDtypeStruct((1, 101, 130, 3), jnp.float32)
+    assert models.layer_from_spec(models.layer_to_spec(model)) == model
+    unet = decoder.around(model, jax.eval_shape(model.init, jax.random.key(0), x), x, 2)
+    weights = jax.eval_shape(unet.init, jax.random.key(0), x)
+    assert jax.eval_shape(unet.apply, *weights, x)[0].shape == (1, 101, 130, 2)
 
 
 def test_names_ignore_case_and_separators():

@@ -35,6 +35,16 @@ def separable(p, x):
     return affine(x @ p["pointwise"]["kernel"][0, 0], p["pointwise"])
 
 
+def channel_attention(p, x):
+    means = jax.vmap(lambda row: jnp.correlate(row, p["kernel"].ravel(), "same"))(x.mean((1, 2)))
+    return x / (1 + jnp.exp(-means))[:, None, None]
+
+
+def response_norm(p, x):
+    norms = jnp.linalg.norm(x, axis=(1, 2), keepdims=True)
+    return x + affine(x * norms / (norms.mean(-1, keepdims=True) + 0.5) * p["scale"][None, None, None], p)
+
+
 def inception(p, x):
     def branch(name, x):
         for conv in p[name].values():
@@ -85,6 +95,8 @@ MEANINGS = {
     nn.LocalResponseNorm(3, alpha=1, k=2): like(reference.local_response_norm, size=3, alpha=1, k=2),
     nn.LayerScale(): lambda p, x: x * p["scale"][None, None, None],
     nn.SqueezeExcite(3, activation=nn.SiLU(), gate=nn.HardSigmoid()): excite,
+    nn.EfficientChannelAttention(3): channel_attention,
+    nn.GlobalResponseNorm(eps=0.5): response_norm,
     nn.Inception(1, (2, 3), (2, 4), 5, norm=None): inception,
     nn.Flatten(): lambda p, x: x.reshape(2, -1),
     nn.Identity(): lambda p, x: x,
@@ -113,6 +125,13 @@ def test_a_layer_computes_in_bfloat16_with_float32_weights(layer):
     y, state = jax.eval_shape(lambda *args: layer.apply(*args, train=True, key=KEY), params, state, x)
     assert y.dtype == jnp.bfloat16
     assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((params, state)))
+
+
+def test_response_norm_starts_as_the_identity_and_has_a_gradient_at_zero():
+    layer = nn.GlobalResponseNorm()
+    weights = layer.init(KEY, X)
+    gradient = quick_jit(jax.grad(lambda x: layer.apply(*weights, x)[0].sum()))(np.zeros_like(X))
+    np.testing.assert_array_equal(gradient, np.ones_like(X))
 
 
 @each_layer

@@ -1,23 +1,15 @@
 """The ResNet of the transformers library."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxcnn import nn
 from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError, unknown
-from jaxcnn.models.exchange.source import Renames, Source, class_names, next_stage
+from jaxcnn.models.exchange.source import Source, class_names
+from jaxcnn.models.families.family import number
 from jaxcnn.models.families.resnet import resnet
 
-_RENAMES: Renames = (
-    (r"^resnet\.", ""),
-    (r"^embedder\.embedder", "stem"),
-    (r"^encoder\.stages\.(\d+)\.", next_stage),
-    (r"layers\.", "block"),
-    (r"\.convolution\.", ".conv."),
-    (r"\.normalization\.", ".norm."),
-    (r"layer\.(\d+)\.(conv|norm)", lambda match: f"{match[2]}{int(match[1]) + 1}"),
-    (r"^classifier\.1", "head"),
-)
 _FIXED = {"hidden_act": "relu", "downsample_in_first_stage": False, "downsample_in_bottleneck": False}
 _PILLOW_FILTERS = "nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"
 
@@ -54,7 +46,20 @@ def describe(config: Mapping[str, Any], processor: Mapping[str, Any]) -> Source:
     else:
         task = Task("classification", classes)
     preprocessing = _preprocessing(processor, config.get("num_channels", 3))
-    return Source(model[:-1] if headless else model, _RENAMES, task, preprocessing)
+    return Source(model[:-1] if headless else model, _module, task, preprocessing)
+
+
+def _module(model: nn.Sequential, path: Sequence[str]) -> str:
+    match path:
+        case ["head"]:
+            return "classifier.1"
+        case ["stem", _]:
+            unit = "embedder.embedder"
+        case [stage, block, inner, *_]:
+            part = inner if inner == "shortcut" else f"layer.{number(inner) - 1}"
+            unit = f"encoder.stages.{number(stage) - 1}.layers.{number(block)}.{part}"
+    kind = "convolution" if path[-1].startswith("conv") else "normalization"
+    return f"{'resnet.' * ('head' in model.children)}{unit}.{kind}"
 
 
 def _preprocessing(processor: Mapping[str, Any], channels: int) -> Preprocessing:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.resources
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,54 +10,44 @@ import numpy as np
 from jaxcnn import nn
 from jaxcnn.data import Preprocessing, Task
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.models.families.family import Naming
 
-Renames = Sequence[tuple[str, Any]]  # arguments of `re.sub`, applied in turn
+_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "variance": "running_var"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A checkpoint's config in our terms. `renames` turn its dotted module names into our paths."""
+    """A checkpoint's config in our terms. `module` names its modules, and `unused` weights start so."""
 
     model: nn.Sequential
-    renames: Renames
+    module: Naming
     task: Task
     preprocessing: Preprocessing
+    unused: tuple[str, ...] = ()
 
     def convert(self, tensors: Mapping[str, np.ndarray], wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The tensors in float32, with our names and axis order. One with no place here keeps its name."""
+        paths = {torch_name(self.model, self.module, path): path for path in wanted}
         arrays: dict[str, np.ndarray] = {}
         for name, tensor in tensors.items():
-            if name.endswith(".num_batches_tracked"):
+            if name.endswith(".num_batches_tracked") or name.startswith(self.unused):
                 continue
-            path = self._path(name, tensor.ndim)
-            if path not in wanted or path in arrays:
+            if name not in paths:
                 arrays[name] = tensor
                 continue
             if tensor.ndim > 1:  # (out, in, *window) to (*window, in, out)
                 tensor = tensor.transpose(*range(2, tensor.ndim), 1, 0)
-            shape = wanted[path].shape
+            shape = wanted[paths[name]].shape
             if (1, 1, *tensor.shape) == shape or tensor.shape == (1, 1, *shape):
                 tensor = tensor.reshape(shape)  # a dense layer is a 1×1 convolution
-            arrays[path] = np.asarray(tensor, np.float32, order="C")
+            arrays[paths[name]] = np.asarray(tensor, np.float32, order="C")
         return arrays
 
-    def _path(self, name: str, rank: int) -> str:
-        for pattern, replacement in self.renames:
-            name = re.sub(pattern, replacement, name)
-        *modules, leaf = name.split(".")
-        ours = {
-            "weight": "kernel" if rank > 1 else "scale",
-            "running_mean": "mean",
-            "running_var": "variance",
-        }
-        return "/".join(
-            ["state" if leaf.startswith("running_") else "params", *modules, ours.get(leaf, leaf)]
-        )
 
-
-def next_stage(match: re.Match[str]) -> str:
-    """A replacement for a pattern whose first group counts stages from 0. Ours count from 1."""
-    return f"stage{int(match[1]) + 1}."
+def torch_name(model: nn.Sequential, module: Naming, path: str) -> str:
+    """The key in a state dict of an array such as `params/stem/conv/kernel`."""
+    _, *layer, leaf = path.split("/")
+    return f"{module(model, layer)}.{'gamma' if layer[-1] == 'gain' else _LEAVES.get(leaf, leaf)}"
 
 
 def class_names(count: int, labels: Sequence[str] | Mapping[Any, str] | None) -> tuple[str, ...]:

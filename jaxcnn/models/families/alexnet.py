@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jaxcnn import nn
+from jaxcnn.models.families.family import Family
 
 
 def alexnet(
@@ -22,3 +23,6 @@ def alexnet(
         *(nn.Dropout(dropout), nn.Dense(hidden, kernel_init="he_uniform"), nn.ReLU()) * 2,
         head=nn.Dense(num_classes),
     )
+
+
+FAMILY = Family(alexnet, {"alexnet": {}})

@@ -21,9 +21,23 @@ def conv_norm(
 
     Both sides are padded alike, as in PyTorch. With a stride, "same" would shift ported weights by a pixel.
     """
-    conv = nn.Conv(features, window, padding=window // 2, use_bias=False, **settings)
+    settings.setdefault("padding", window // 2)
+    conv = nn.Conv(features, window, use_bias=False, **settings)
     layers: Layers = {f"conv{suffix}": conv, f"norm{suffix}": norm}
     return layers if activation is None else layers | {f"act{suffix}": activation}
+
+
+def round_channels(channels: float, least: float = 0.9) -> int:
+    """The nearest multiple of 8 that keeps at least that share of the channels."""
+    rounded = max(8, int(channels + 4) // 8 * 8)
+    return rounded + 8 if rounded < least * channels else rounded
+
+
+def stem_pool(antialias: nn.Layer | None = None) -> Layers:
+    """The 3×3 max pool that halves a stem's map. With `antialias`, that layer does the halving."""
+    if antialias is None:
+        return {"pool": nn.MaxPool(3, stride=2, padding=1)}
+    return {"pool": nn.MaxPool(3, stride=1, padding=1), "antialias": antialias}
 
 
 def numbered(prefix: str, layers: Iterable[nn.Layer], start: int = 0) -> Layers:

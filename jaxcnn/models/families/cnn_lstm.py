@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import classifier
+from jaxcnn.models.families.family import Family
 
 
 def cnn_lstm(
@@ -24,3 +25,6 @@ def cnn_lstm(
         lstm=nn.LSTM(hidden, return_sequences=return_sequences),
         **classifier(num_classes, dropout),
     )
+
+
+FAMILY = Family(cnn_lstm, {"cnn_lstm": {}})

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import classifier, conv_norm, numbered
+from jaxcnn.models.families.family import Family
 
 # For each block, the channels of: 1×1; 1×1 then 3×3; 1×1 then 3×3; pool then 1×1.
 STAGES = (
@@ -50,3 +51,6 @@ def googlenet(
     return nn.Sequential(
         stem=stem, **numbered("stage", body, 1), pool=nn.GlobalAvgPool(), **classifier(num_classes, dropout)
     )
+
+
+FAMILY = Family(googlenet, {"googlenet": {}})

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import Layers, conv_norm
+from jaxcnn.models.families.family import Family
 from jaxcnn.nn.combinators import Around
 from jaxcnn.nn.composite import Run
 
@@ -33,3 +34,6 @@ def _level(width: int, *deeper: int) -> Layers:
         pool=nn.MaxPool(2, ceil_mode=True), **_level(*deeper), up=nn.ConvTranspose(width, 2, stride=2)
     )
     return {"encoder": convs, "inner": Skip(inner), "decoder": convs}
+
+
+FAMILY = Family(unet, {"unet": {}})
