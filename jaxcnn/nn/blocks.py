@@ -147,7 +147,8 @@ class EfficientChannelAttention(Layer):
 
     window: PerAxis = 3
 
-    __post_init__ = lists_to_tuples
+    def __post_init__(self) -> None:
+        lists_to_tuples(self)
 
     def init(self, key: Array, x: Example) -> tuple[Tree, Tree]:
         return self._conv().init(key, (1, single(x).shape[-1], 1))

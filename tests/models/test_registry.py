@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+import jaxcnn
 from jaxcnn import JaxcnnError, models, nn
 from jaxcnn.models import decoder
 from jaxcnn.models.registry import MODELS
@@ -103,6 +104,26 @@ def test_each_family_learns_a_batch_and_survives_saving_and_export(name, tmp_pat
     exported = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
     assert exported.platforms == ("cpu", "cuda", "tpu")
     assert np.mean(np.argmax(np.asarray(quick_jit(exported.call)(x)), -1) == labels) > 0.95
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [*(name for name in SMALL if name != "cnn_lstm"), "inception_v3"])
+def test_no_convolution_is_left_on_xla(name):
+    shape, options = SMALL.get(name, ((75, 75, 3), {"width": 0.125}))
+    model, key = models.create(name, **options), jax.random.key(0)
+    x = jax.ShapeDtypeStruct((2, *shape), jnp.float32)
+
+    def check(params, state, x):
+        def total(params, train):
+            return model.apply(params, state, x, train=train, key=key)[0].sum()
+
+        training = jax.grad(jaxcnn.accelerate(functools.partial(total, train=True)))
+        for rows in (jaxcnn.explain(total, params, False), jaxcnn.explain(training, params)):
+            places = [row.runs_on for row in rows if "conv" in row.does]
+            assert places
+            assert not any(place.startswith("XLA") for place in places)
+
+    jax.eval_shape(check, *jax.eval_shape(model.init, key, x), x)
 
 
 def test_paths_are_readable_and_features_separable():
