@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 from PIL import Image
 
@@ -264,6 +265,10 @@ def test_export(tmp_path):
     images = np.full((3, 4, 4, 3), 99, np.uint8)
     logits = jax.export.deserialize(bytearray((tmp_path / "tiny.jax").read_bytes())).call(images)
     np.testing.assert_allclose(logits, jaxcnn.load("runs/tiny-1/model").logits(images), atol=1e-4)
+    for arguments in [tmp_path / "tiny.onnx"], [tmp_path / "tiny.bin", "--format", "onnx"]:
+        output_of("export", "runs/tiny-1", *arguments)
+        (found,) = onnxruntime.InferenceSession(arguments[0]).run(None, {"input": images})
+        np.testing.assert_allclose(found, logits, atol=1e-4)
 
 
 def test_the_finetune_config_takes_a_folder_and_a_saved_model(tmp_path):

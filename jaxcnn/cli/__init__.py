@@ -189,11 +189,17 @@ def list_models(
 
 
 @app.command()
-def export(model: Model, file: Annotated[Path, Argument(help="The file to write.")]) -> None:
-    """Write a jax.export artifact, which runs without jaxcnn on CPU, CUDA and TPU at any batch size."""
+def export(
+    model: Model,
+    file: Annotated[Path, Argument(help="The file to write, or for timm the folder.")],
+    format: Annotated[
+        str | None, Option(help="jax, onnx or timm. By default onnx for a name that ends in .onnx, else jax.")
+    ] = None,
+) -> None:
+    """Write a model for use without jaxcnn: as a jax.export artifact, as ONNX, or for timm."""
     from jaxcnn import models
 
-    models.open_model(model).export(file)
+    models.open_model(model).export(file, format)
     print(printable(f"Wrote {file}"))
 
 

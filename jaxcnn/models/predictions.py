@@ -127,7 +127,8 @@ def write_embeddings(
     The `.npy` file has a float32 row for each. Their names are returned, and written in the same order as a
     JSON list, to `names_file(file)`. `on_error` is as in `top_classes`.
     """
-    path, names = local_path(file), []
+    path = local_path(file)
+    names: list[str] = []
     if path.suffix != ".npy":
         raise JaxcnnError(f"features are written as NumPy's format. Name the file {path.stem}.npy.")
     with replacing(path) as stream:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
@@ -19,11 +20,13 @@ from jaxcnn.data import Heads, Preprocessing, SeveralInputs, Task, trees
 from jaxcnn.data.task import numbered
 from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models import batching, decoder, heads, masks, precision, storage
+from jaxcnn.models.exchange import onnx
 from jaxcnn.models.spec import layer_from_spec, layer_to_spec
 from jaxcnn.models.weights import blank_weights, by_name, check_weights, example_for, fill
 from jaxcnn.nn.layer import Tree
 
 Outputs = Task | Sequence[str] | int | None  # a task, its classes or their number, or None for values
+FORMATS = "jax", "onnx", "timm"
 _OF_THE_TASK: Any = object()
 
 
@@ -204,19 +207,36 @@ class Trained:
         }
         storage.write(storage.local_path(folder), description, arrays)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a `jax.export` artifact for CPU, CUDA and TPU, which runs without jaxcnn.
+    def export(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Write the model for use without jaxcnn: by default as ONNX if the name ends in `.onnx`.
 
-        It holds the weights and the normalisation. It takes any number of examples of the preprocessing's
-        shape and dtype, and gives what `logits` does.
+        "jax" is a `jax.export` artifact for CPU, CUDA and TPU. It and "onnx" hold the weights and the
+        normalisation, take any number of examples of the preprocessing's shape and dtype, and give what
+        `logits` does. "timm" is a folder that timm loads, for a model of one of its architectures.
         """
         path = storage.local_path(path)
+        format = (format or ("onnx" if path.suffix.lower() == ".onnx" else "jax")).lower()
+        if format not in FORMATS:
+            raise unknown("format", format, FORMATS)
+        if format == "timm":
+            from jaxcnn.models.exchange import to_timm  # which imports this file
+
+            to_timm.write(self, path)
+            return
         params, state = jax.device_get((self.params, self.state))  # so that the artifact names no device
         logits = jax.jit(lambda images: self._forward(params, state, images)[0])
         batch = self.preprocessing.example(*jax.export.symbolic_shape("batch"))
-        storage.replace_file(
-            path, jax.export.export(logits, platforms=("cpu", "cuda", "tpu"))(batch).serialize()
-        )
+        content: bytes | bytearray
+        if format == "jax":
+            content = jax.export.export(logits, platforms=("cpu", "cuda", "tpu"))(batch).serialize()
+        else:
+            facts = {
+                "task": self.task.to_dict(),
+                "classes": self.classes,
+                "preprocessing": self.preprocessing.to_dict(),
+            }
+            content = onnx.serialised(logits, batch, {name: json.dumps(fact) for name, fact in facts.items()})
+        storage.replace_file(path, content)
 
     def _task_for(self, classes: Outputs) -> Task:
         """The task that these classes stand for. A model keeps its kind of task where it can."""
