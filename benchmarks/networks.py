@@ -1,98 +1,94 @@
-"""Training steps and inference of whole networks."""
+"""Training steps of whole networks."""
 
 import copy
 import functools
-import io
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import torch
 
 from benchmarks import libraries, peers
-from benchmarks.steps import KEY, LARGE, NETWORKS, batch_for, fit_epoch, jaxcnn_step, own_loop
-from benchmarks.timing import Contenders, Table, interleave
-from jaxcnn import models
-from jaxcnn.cores import CORES
+from benchmarks.steps import (
+    DTYPES,
+    NETWORKS,
+    batch_for,
+    fit_epoch,
+    jaxcnn_step,
+    network,
+    own_loop,
+    temporaries,
+)
+from benchmarks.timing import Contenders, Table, interleave, tabulate
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # PyTorch has none for signals
 
 
-def flax_step(name: str, x, y, **mapping) -> Callable[[], object]:
-    model = models.create(name, num_classes=NETWORKS[name][1])
-    init, apply = libraries.translate("Flax", model, jnp.asarray(x))
-    return own_loop(jax.jit(init), functools.partial(apply, train=True), x, y, **mapping)
+def flax_step(name: str, x, y, **options) -> Callable[[], object]:
+    init, apply = libraries.translate("Flax", network(name).model, jnp.asarray(x))
+    return own_loop(jax.jit(init), functools.partial(apply, train=True), x, y, **options)
 
 
-def torch_modes(name: str, x: np.ndarray, compile: bool):
-    """For each of PyTorch's modes, its name, a model and the input."""
-    model = peers.in_torch(name, NETWORKS[name][1], x.shape).to(DEVICE)
-    last = torch.from_numpy(x).to(DEVICE).permute(0, 3, 1, 2)
-    yield "PyTorch/eager", model, last.contiguous()
-    yield "PyTorch/channels-last", copy.deepcopy(model).to(memory_format=torch.channels_last), last
+def torch_modes(model: torch.nn.Module, x: np.ndarray, compile: bool):
+    """For each of PyTorch's modes, its name, a copy of the model and the input."""
+    model, x = copy.deepcopy(model).to(DEVICE), peers.channels_first(x).contiguous().to(DEVICE)
+    yield "eager", model, x
+    if layout := CHANNELS_LAST.get(x.ndim):
+        model, x = copy.deepcopy(model).to(memory_format=layout), x.clone(memory_format=layout)
+        yield "channels-last", model, x
     if compile:
         torch.compiler.reset()
-        compiled = torch.compile(copy.deepcopy(model).to(memory_format=torch.channels_last), dynamic=False)
-        yield "PyTorch/compiled", compiled, last
+        yield "compiled", torch.compile(copy.deepcopy(model), dynamic=False), x
 
 
-def torch_steps(name: str, x, y, compile: bool, bfloat16: bool = False) -> Contenders:
-    labels = torch.from_numpy(y).long().to(DEVICE)
+def torch_steps(name: str, x, y, compile: bool, dtypes: Sequence[str] = DTYPES) -> Contenders:
+    """Each mode in each precision. bfloat16 is autocast."""
+    labels, twin = torch.from_numpy(y).long().to(DEVICE), peers.in_torch(name)
 
-    def step(model, optimizer, x):
+    def step(model, optimizer, x, dtype):
         optimizer.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == "bfloat16"):
             loss = torch.nn.functional.cross_entropy(model(x), labels)
         loss.backward()
         optimizer.step()
         loss.item()
 
     return {
-        mode: functools.partial(step, model, torch.optim.SGD(model.parameters(), 0.001, 0.9, fused=True), x)
-        for mode, model, x in torch_modes(name, x, compile)
+        f"PyTorch/{dtype}/{mode}": functools.partial(
+            step, model, torch.optim.SGD(model.parameters(), 0.001, 0.9, fused=True), inputs, dtype
+        )
+        for dtype in dtypes
+        for mode, model, inputs in torch_modes(twin, x, compile)
     }
 
 
-def training(names: Sequence[str], compile: bool) -> None:
-    """One step of SGD with momentum in float32: forward, backward and update."""
-    table = Table("training step", ["own loop", "fit"], ["PyTorch", "Flax"])
+def training(names: Sequence[str], dtypes: Sequence[str], compile: bool, flax: bool) -> None:
+    """One step of SGD with momentum: forward, backward and update."""
+
+    def rows():
+        for name in names or NETWORKS:
+            (x, y), steps, contenders = batch_for(name), {"lenet5": 200, "convnet": 64}.get(name, 8), {}
+            for dtype in dtypes:
+                contenders[f"own loop/{dtype}"] = jaxcnn_step(name, x, y, dtype=dtype)
+                contenders[f"fit/{dtype}"] = fit_epoch(name, steps, dtype)
+            if flax:
+                contenders["Flax"] = flax_step(name, x, y)
+            times = interleave(contenders | torch_steps(name, x, y, compile), patience=3)
+            yield name, times | {f"fit/{dtype}": times[f"fit/{dtype}"] / steps for dtype in dtypes}
+
+    columns = {"float32": ["PyTorch/float32", "PyTorch", *["Flax"] * flax], "bfloat16": ["PyTorch"]}
+    tabulate("training step", rows(), ["own loop", "fit"], {dtype: columns[dtype] for dtype in dtypes})
+
+
+def activations(names: Sequence[str]) -> None:
+    """What the compiled step's temporaries grow by when the batch doubles, which leaves out the weights'."""
+    table = Table("activations", ["float32"], ["bfloat16"], "MB")
     for name in names or NETWORKS:
-        (x, y), steps = batch_for(name), {"lenet5": 200, "convnet": 64}.get(name, 8)
-        ours = {"own loop": jaxcnn_step(name, x, y), "fit": fit_epoch(name, steps)}
-        times = interleave(ours | torch_steps(name, x, y, compile) | {"Flax": flax_step(name, x, y)})
-        table.add(name, times | {"fit": times["fit"] / steps})
+        size = network(name).shape[0]
+        grown = {
+            dtype: temporaries(name, 2 * size, dtype) - temporaries(name, size, dtype) for dtype in DTYPES
+        }
+        table.add(name, {dtype: count / 1e6 for dtype, count in grown.items()})
     table.close()
-
-
-def inference(names: Sequence[str], compile: bool) -> None:
-    """A forward pass in float32, at batches 1 and 16. Like the peers, jit takes the weights as constants."""
-    table = Table("inference", ["jaxcnn", "weights as arguments"], ["PyTorch", "ONNX Runtime"])
-    for name in names or LARGE:
-        for size in (1, 16):
-            with torch.no_grad(), torch._inductor.config.patch(freezing=True):
-                table.add(f"{name}, batch {size}", interleave(_forward_passes(name, size, compile), rounds=4))
-    table.close()
-
-
-def _forward_passes(name: str, size: int, compile: bool) -> Contenders:
-    x, _ = batch_for(name, size)
-    model = models.create(name, num_classes=NETWORKS[name][1])
-    weights, batch = model.init(KEY, x), jnp.asarray(x)
-    frozen, apply = (
-        jax.jit(lambda x: model.apply(*weights, x)[0]),
-        jax.jit(lambda *args: model.apply(*args)[0]),
-    )
-    ours = {
-        "jaxcnn": lambda: frozen(batch).block_until_ready(),
-        "weights as arguments": lambda: apply(*weights, batch).block_until_ready(),
-    }
-    modes = {mode: functools.partial(model.eval(), x) for mode, model, x in torch_modes(name, x, compile)}
-
-    eager, file, options = modes["PyTorch/eager"], io.BytesIO(), onnxruntime.SessionOptions()
-    torch.onnx.export(eager.func, eager.args, file, input_names=["x"], dynamo=False)
-    options.intra_op_num_threads = CORES
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
-    onnx = functools.partial(session.run, None, {"x": eager.args[0].numpy()})
-    return {**ours, **modes, "ONNX Runtime": onnx}

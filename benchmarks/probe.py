@@ -1,4 +1,4 @@
-"""`python -m benchmarks.probe LIBRARY NETWORK BATCH`: what training costs in a new process, as JSON."""
+"""`python -m benchmarks.probe LIBRARY NETWORK BATCH DTYPE`: what training costs in a new process, as JSON."""
 
 import json
 import sys
@@ -32,7 +32,7 @@ def sweep_of(members: int) -> None:
     jaxcnn.sweep(lambda hp: (model, optax.adam(hp["rate"])), data, grid=grid, verbose=False)
 
 
-def main(library: str, name: str, size: str) -> dict[str, float]:
+def main(library: str, name: str, size: str, dtype: str) -> dict[str, float]:
     if name == "stream":
         return stream(size)
     if name == "sweep":
@@ -41,18 +41,19 @@ def main(library: str, name: str, size: str) -> dict[str, float]:
     if library != "jaxcnn":
         from benchmarks import networks
     x, y = steps.batch_for(name, int(size))
-    imported = peak_megabytes()
+    imported, began = peak_megabytes(), time.perf_counter()
     if library == "PyTorch":
-        run = networks.torch_steps(name, x, y, compile=False)["PyTorch/channels-last"]
+        run = networks.torch_steps(name, x, y, False, [dtype])[f"PyTorch/{dtype}/channels-last"]
     else:
-        run = (steps.jaxcnn_step if library == "jaxcnn" else networks.flax_step)(name, x, y)
+        run = (steps.jaxcnn_step if library == "jaxcnn" else networks.flax_step)(name, x, y, dtype=dtype)
     times = []
     while len(times) < 2 or (len(times) < 20 and sum(times[1:]) < 2):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     step = sorted(times[1:])[(len(times) - 2) // 2]
-    return {"memory": peak_megabytes() - imported, "compile": times[0] - step, "step": 1000 * step}
+    ready, memory = time.perf_counter() - began - sum(times[1:]), peak_megabytes() - imported
+    return {"memory": memory, "compile": times[0] - step, "ready": ready, "step": 1000 * step}
 
 
 if __name__ == "__main__":

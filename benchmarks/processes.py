@@ -1,6 +1,7 @@
 """What needs a process of its own: whole commands, memory, start-up, cores and instruction sets."""
 
 import collections
+import functools
 import json
 import os
 import statistics
@@ -8,10 +9,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax.numpy as jnp
-
-from benchmarks.steps import NETWORKS, batch_for, jaxcnn_step
-from benchmarks.timing import Table, interleave, python, seconds
+from benchmarks.steps import network
+from benchmarks.timing import Table, python, seconds
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 FLAGS = {"segmentation": ("--set", "data.ignore=11")}  # CamVid's void
@@ -19,10 +18,11 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 SOME = ["resnet20", "resnet18", "mobilenet_v2"]
 
 
-def probe(library: str, name: str, size: int | str | None = None, **environment: str) -> dict[str, float]:
-    return json.loads(
-        python("-m", "benchmarks.probe", library, name, size or NETWORKS[name][0][0], **environment)
-    )
+def probe(
+    library: str, name: str, size: int | str | None = None, dtype: str = "float32", **environment: str
+) -> dict[str, float]:
+    arguments = library, name, size or network(name).shape[0], dtype
+    return json.loads(python("-m", "benchmarks.probe", *arguments, **environment))
 
 
 def commands(data: dict[str, str | None]) -> None:
@@ -39,29 +39,33 @@ def commands(data: dict[str, str | None]) -> None:
     table.close()
 
 
-def memory(names: Sequence[str]) -> None:
+def memory(names: Sequence[str], dtype: str) -> None:
     """How far a process's peak rises past its imports; and that less the fixed costs, found at batch 2."""
-    table = Table("peak memory", ["jaxcnn"], ["PyTorch"], "MB")
+    table = Table(f"peak memory, {dtype}", ["jaxcnn"], ["PyTorch"], "MB")
+    measure = functools.partial(probe, dtype=dtype)
     for name in names or [*SOME, "resnet50"]:
-        whole = {library: probe(library, name)["memory"] for library in ("jaxcnn", "PyTorch")}
+        whole = {library: measure(library, name)["memory"] for library in ("jaxcnn", "PyTorch")}
         table.add(name, whole)
-        table.add(f"{name}, less batch 2", {key: whole[key] - probe(key, name, 2)["memory"] for key in whole})
+        table.add(
+            f"{name}, less batch 2", {key: whole[key] - measure(key, name, 2)["memory"] for key in whole}
+        )
     for name, sizes in {"resnet20": (128, 640, 1280), "sweep": (16, 256)}.items():
         print(name, {size: f"{probe('jaxcnn', name, size)['memory']:.0f} MB" for size in sizes})
 
 
+def compilation(names: Sequence[str], dtype: str) -> None:
+    """A first training step with no kernel cached, and in the next process. They differ by compiling."""
+    table = Table(f"first step, {dtype}", ["compiling the kernels", "empty cache", "full cache"], [], "s")
+    for name in names or ["lenet5", "resnet18", "mobilenet_v2", "convnext_tiny"]:
+        with tempfile.TemporaryDirectory() as cache:
+            empty, full = (probe("jaxcnn", name, 2, dtype, NUMBA_CACHE_DIR=cache)["ready"] for _ in range(2))
+        table.add(name, {"compiling the kernels": empty - full, "empty cache": empty, "full cache": full})
+
+
 def startup() -> None:
-    """Imports, the kernels' compilation and loading, and the first ResNet-50 step less a later one."""
-
-    def took(before: str, statement: str, **environment: str) -> float:
-        code = f"import time; {before}; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-        return float(python("-c", code, **environment))
-
-    load = "import jaxcnn.kernels", "jaxcnn.kernels.load()"
-    with tempfile.TemporaryDirectory() as cache:
-        print(f"compiling the kernels: {took(*load, NUMBA_CACHE_DIR=cache):.1f} s")
-        print(f"loading them: {took(*load, NUMBA_CACHE_DIR=cache):.2f} s")
-    imports = [took("import jax, optax", "import jaxcnn") for _ in range(3)]
+    """Imports, and the first ResNet-50 step less a later one."""
+    code = "import time, jax, optax; t = time.perf_counter(); import jaxcnn; print(time.perf_counter() - t)"
+    imports = [float(python("-c", code)) for _ in range(3)]
     print(f"import jaxcnn, after jax and optax: {statistics.median(imports):.2f} s")
     table = Table("compile time", ["jaxcnn"], ["Flax"], "s")
     table.add(
@@ -69,22 +73,17 @@ def startup() -> None:
     )
 
 
-def hardware(names: Sequence[str]) -> None:
-    """A training step in bfloat16; and on one core, and built for AVX2, each in a process of its own."""
-    table, cores = Table("training step", ["float32"], ["bfloat16"]), os.sched_getaffinity(0)
-    for name in names or SOME:
-        x, y = batch_for(name)
-        table.add(
-            name, interleave({t: jaxcnn_step(name, jnp.asarray(x, t), y) for t in ("float32", "bfloat16")})
-        )
-    table = Table("training step", ["all cores"], ["one core", "AVX2", "stock JAX"])
+def hardware(names: Sequence[str], dtype: str) -> None:
+    """A training step on one core, built for AVX2 and on stock JAX, each in a process of its own."""
+    table = Table(f"training step, {dtype}", ["all cores"], ["one core", "AVX2", "stock JAX"])
+    cores, measure = os.sched_getaffinity(0), functools.partial(probe, "jaxcnn", dtype=dtype)
     for name in names or SOME:
         samples = collections.defaultdict(list)
         for _ in range(3):
-            samples["all cores"].append(probe("jaxcnn", name)["step"])
+            samples["all cores"].append(measure(name)["step"])
             os.sched_setaffinity(0, {min(cores)})  # which the child inherits
-            samples["one core"].append(probe("jaxcnn", name)["step"])
+            samples["one core"].append(measure(name)["step"])
             os.sched_setaffinity(0, cores)
         times = {key: statistics.median(values) for key, values in samples.items()}
-        times["AVX2"] = probe("jaxcnn", name, **AVX2)["step"]
-        table.add(name, times | {"stock JAX": probe("jaxcnn", name, JAXCNN_BACKEND="xla")["step"]})
+        times["AVX2"] = measure(name, **AVX2)["step"]
+        table.add(name, times | {"stock JAX": measure(name, JAXCNN_BACKEND="xla")["step"]})

@@ -1,11 +1,12 @@
 """Side-by-side timing, and the table that reports it."""
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 Contenders = Mapping[str, Callable[[], object]]
 
@@ -15,16 +16,19 @@ def interleave(
 ) -> dict[str, float]:
     """Each contender's median milliseconds per call. They take turns, so that noise hits all alike.
 
-    The first call of a turn is not counted: it compiles, or finds its memory cold after the others' turns.
-    After `patience` seconds of samples, a slow contender gets no more turns.
+    A contender's first call is not counted, since it compiles. Nor is a quick one's first in a later turn,
+    which finds its memory cold. After two turns and `patience` seconds of samples, a slow one gets no more.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for run in contenders.values():
+        run()
+    for index in range(rounds):
         for name, run in contenders.items():
-            if sum(samples[name]) > patience:
+            if index >= 2 and sum(samples[name]) > patience:
                 continue
             time.sleep(turn / 6)  # the previous contender's threads stop spinning
-            run()
+            if min(samples[name], default=turn) < turn:
+                run()
             end = time.perf_counter() + turn
             while (start := time.perf_counter()) < end:
                 run()
@@ -48,26 +52,48 @@ def python(*command: object, **environment: str) -> str:
 
 
 class Table:
-    """Prints a Markdown row per case: our times, and each peer's best mode with its ratio to our first."""
+    """Prints a Markdown row per case: our times, and each peer's best mode with its ratio to each of ours.
+
+    A peer's modes are named like "PyTorch/float32/eager". Its column is any start of that, such as "PyTorch"
+    or "PyTorch/float32", or several joined by " or ".
+    """
 
     def __init__(self, title: str, ours: list[str], peers: list[str], unit: str = "ms") -> None:
         self.ours, self.ratios = ours, {peer: [] for peer in peers}
-        columns = [title, *(f"{name}, {unit}" for name in (*ours, *peers))]
+        columns = [title, *(f"{name.replace('/', ' ')}, {unit}" for name in (*ours, *peers))]
         print("\n| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
 
     def add(self, case: str, times: Mapping[str, float]) -> None:
-        """A peer's modes are named "peer/mode"."""
         cells = [case, *(_round(times[name]) for name in self.ours)]
         for peer, ratios in self.ratios.items():
-            best = min((name for name in times if name.split("/")[0] == peer), key=times.__getitem__)
-            ratios.append(times[best] / times[self.ours[0]])
-            mode = best.partition("/")[2]
-            cells.append(f"{_round(times[best])} ({ratios[-1]:.2f}×{mode and ', '}{mode})")
+            starts = tuple(f"{start}/" for start in peer.split(" or "))
+            best = min((name for name in times if f"{name}/".startswith(starts)), key=times.__getitem__)
+            ratios.append([times[best] / times[name] for name in self.ours])
+            mode = best.removeprefix(peer).replace("/", " ").strip()
+            cells.append(f"{_round(times[best])} ({_ratios(ratios[-1])}{mode and ', '}{mode})")
         print("| " + " | ".join(cells) + " |", flush=True)
 
     def close(self) -> None:
-        cells = [f"{statistics.geometric_mean(r):.2f}× (least {min(r):.2f}×)" for r in self.ratios.values()]
+        columns = [list(zip(*ratios, strict=True)) for ratios in self.ratios.values()]
+        cells = [
+            f"{_ratios(map(statistics.geometric_mean, c))} (least {_ratios(map(min, c))})" for c in columns
+        ]
         print("| " + " | ".join(["geometric mean", *[""] * len(self.ours), *cells]) + " |", flush=True)
+
+
+def tabulate(
+    title: str, rows: Iterable[tuple[str, dict[str, float]]], ours: list[str], peers: Mapping[str, list[str]]
+) -> None:
+    """A table for each dtype in `peers`, all from one set of measurements. Ours are named "name/dtype"."""
+    for (dtype, columns), cases in zip(peers.items(), itertools.tee(rows, len(peers)), strict=True):
+        table = Table(f"{title}, {dtype}", ours, columns)
+        for case, times in cases:
+            table.add(case, times | {name: times[f"{name}/{dtype}"] for name in ours})
+        table.close()
+
+
+def _ratios(ratios: Iterable[float]) -> str:
+    return " and ".join(f"{ratio:.2f}×" for ratio in ratios)
 
 
 def _round(value: float) -> str:
