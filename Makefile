@@ -8,10 +8,17 @@ PINS ?=
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(PINS)
 
 # Tests spend their time compiling small programs, so XLA is told not to optimise their machine code.
-PYTEST = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1 \
-	$(BIN)/pytest -n 2 --dist=loadfile --no-loadscope-reorder
+TEST_FLAGS = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1
+PYTEST = $(TEST_FLAGS) $(BIN)/pytest -n 2 --dist=loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-thorough test-kernels test-notebooks test-slow test-peers test-gpu-programs lint bench
+# An aarch64 Python, and the emulator that runs it and the processes that it starts.
+ARM = $(CURDIR)/.venv-arm
+CONDA_CREATE = micromamba create --quiet --yes --override-channels --channel conda-forge
+QEMU = $(ARM)/qemu/bin/qemu-execve-aarch64
+ARM_PYTHON = QEMU_EXECVE=$(QEMU) QEMU_CPU=neoverse-n1 QEMU_LD_PREFIX=$(ARM)/python/aarch64-conda-linux-gnu/sysroot \
+	PYTHONPATH=$(CURDIR):$(ARM)/packages NUMBA_CACHE_DIR=$(ARM)/numba $(QEMU) $(ARM)/python/bin/python
+
+.PHONY: demo test test-thorough test-kernels test-notebooks test-slow test-peers test-gpu-programs test-arm lint bench
 
 demo: $(VENV)/.package
 	$(BIN)/jaxcnn train
@@ -36,6 +43,12 @@ test-peers: $(VENV)/.test $(VENV)/.bench
 
 test-gpu-programs: $(VENV)/.cuda
 	PYTHONPATH=$(VENV)/cuda $(BIN)/python -m benchmarks.gpu_programs $(ARGS)
+
+# Left out: the tests that compile the kernels anew in each process, and the one that runs this machine's c++.
+test-arm: ARGS ?= -n 2 --dist=worksteal tests/kernels --ignore=tests/kernels/test_processes.py -k 'not structs' \
+	tests/ops/test_convolution.py::test_the_convolutions_of_real_models
+test-arm: $(ARM)/.ready
+	HYPOTHESIS_PROFILE=emulated $(TEST_FLAGS) $(ARM_PYTHON) -m pytest $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -65,4 +78,16 @@ $(VENV)/.test: $(VENV)/.package
 $(VENV)/.bench: $(VENV)/.package
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+# Needs x86-64 Linux and micromamba. pip takes a wheel only if its platform is named.
+$(ARM)/.ready: pyproject.toml
+	rm -rf $(ARM)
+	$(CONDA_CREATE) --prefix $(ARM)/qemu qemu-execve-aarch64
+	$(CONDA_CREATE) --prefix $(ARM)/python --platform linux-aarch64 --no-pyc \
+		python=$(PYTHON_VERSION) libstdcxx sysroot_linux-aarch64=2.34
+	$(PYTHON) -m venv $(ARM)/pip
+	$(ARM)/pip/bin/python -m pip install --quiet --target $(ARM)/packages --only-binary=:all: \
+		$(patsubst %,--platform manylinux%_aarch64,2014 $(addprefix _2_,$(shell seq 17 34))) \
+		. hypothesis pytest pytest-xdist scipy
 	touch $@

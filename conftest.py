@@ -21,4 +21,5 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300, derandomize=False)
 settings.register_profile("brief", settings.get_profile("quick"), max_examples=5)  # for a second platform
+settings.register_profile("emulated", settings.get_profile("quick"), max_examples=2)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
