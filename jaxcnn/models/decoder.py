@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcnn import nn, ops
 from jaxcnn.checks import check_count
-from jaxcnn.errors import JaxcnnError
+from jaxcnn.errors import JaxcnnError, ShapeError
 from jaxcnn.models.families.blocks import conv_norm
 from jaxcnn.nn.composite import Run
 from jaxcnn.nn.layer import Example, Tree
@@ -53,6 +53,8 @@ class EncoderDecoder(nn.Composite):
     def connect(self, x: Array, run: Run) -> Array:
         sides, stride = x.shape[1:-1], self.decoder.strides[0]
         maps = run("backbone", _fitted(x, [side + -side % stride for side in sides]))
+        if stride not in maps:  # unpadded windows have left too little to tell the strides by
+            raise ShapeError(f"got shape {x.shape}, which is too small for this backbone. Use larger inputs.")
         return _fitted(run("head", run("decoder", maps)), sides)
 
 

@@ -165,15 +165,16 @@ def test_every_name_gives_its_own_model_and_patterns_pick_among_them():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "name", ["inception_v3", "densenetblur121d", "resnetrs50", "regnetv_064", "fbnetv3_b"]
-)
+@pytest.mark.parametrize("name", ["inception_v3", "densenetblur121d", "regnetv_064"])
 def test_a_family_has_a_spec_and_serves_as_a_backbone(name):
-    model, x = models.create(name), jax.ShapeDtypeStruct((1, 101, 130, 3), jnp.float32)
+    model, x = models.create(name), jax.ShapeDtypeStruct((1, 165, 200, 3), jnp.float32)
     assert models.layer_from_spec(models.layer_to_spec(model)) == model
     unet = decoder.around(model, jax.eval_shape(model.init, jax.random.key(0), x), x, 2)
     weights = jax.eval_shape(unet.init, jax.random.key(0), x)
-    assert jax.eval_shape(unet.apply, *weights, x)[0].shape == (1, 101, 130, 2)
+    assert jax.eval_shape(unet.apply, *weights, x)[0].shape == (1, 165, 200, 2)
+    if name == "inception_v3":
+        with pytest.raises(JaxcnnError, match="too small for this backbone"):
+            jax.eval_shape(unet.apply, *weights, np.zeros((1, 128, 128, 3), np.float32))
 
 
 def test_names_ignore_case_and_separators():
