@@ -97,7 +97,13 @@ def _fbnet(stem_width: int, top_width: int, *stages: Sequence[Any]) -> _Options:
 _LARGE: _Options = {"stages": LARGE, "top_width": 960, "hidden": 1280}
 _RW: _Options = {"stages": (_row(*LARGE[0])._replace(skip=False), *LARGE[1:]), "excite": _rw_gate}
 _DEEPER = (1, 1), (4, 3, 3), (3, 3, 3, 3), (6, 2.5, 2.5, 2.3, 2.3), (6, 6, 6), (6, 6, 6, 6)
-_LARGE_D = _LARGE | {"stages": tuple((new, *old[1:]) for new, old in zip(_DEEPER, LARGE, strict=True))}
+_LARGE_D = _LARGE | {
+    "stages": (
+        *((new, *old[1:]) for new, old in zip(_DEEPER, LARGE, strict=True)),
+        Row(1, 960, 2, 1, 1, "plain", skip=False),  # the last convolution is doubled too
+    ),
+    "top_width": 0,
+}
 _LCNET_STAGES = (
     (32, 1, 3, 1),
     (64, 2, 3, 2),
