@@ -269,6 +269,7 @@ def test_export(tmp_path):
         output_of("export", "runs/tiny-1", *arguments)
         (found,) = onnxruntime.InferenceSession(arguments[0]).run(None, {"input": images})
         np.testing.assert_allclose(found, logits, atol=1e-4)
+    assert "timm has no architecture" in command("export", "runs/tiny-1", tmp_path, "--format", "timm")[1]
 
 
 def test_the_finetune_config_takes_a_folder_and_a_saved_model(tmp_path):

@@ -89,7 +89,7 @@ def test_a_graph_has_the_forms_that_runtimes_fuse_and_one_transpose(path):
 )
 def test_small_models(name, options, shape, transposes, path):
     counts = check(with_random_weights(models.create(name, 3, **options), shape), path)
-    assert counts["Transpose"] == transposes
+    assert (counts["Transpose"], counts["LSTM"]) == (transposes, name == "cnn_lstm")
 
 
 FAMILIES = {
@@ -100,7 +100,8 @@ FAMILIES = {
     "vgg11": {"widths": (4,) * 5, "hidden": 8},
 }
 LARGER = """densenet121 densenetblur121d ecaresnet26t efficientnet_b0 googlenet inception_v3 mobilenet_v2
-mobilenet_v3_small mobilenetv4_conv_small regnety_002 resnet50_gn resnetrs50 seresnext26d_32x4d tf_efficientnetv2_b0"""
+mobilenet_v3_small mobilenetv4_conv_small regnety_002 resnet50_gn resnetrs50
+seresnext26d_32x4d tf_efficientnetv2_b0"""
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,11 @@ def norms_and_products(x):
 
 
 def loops(x):
-    recurrent = ops.lstm(x[:, 0], MATRIX, MATRIX[:1], MATRIX[0], reverse=True)
+    weights = KERNEL.reshape(-1, 8)[:4], KERNEL.reshape(-1, 8)[4:6], MATRIX[:2].ravel()
+    backwards = ops.lstm(x[:, 0], *weights, reverse=True, initial=(x[:, 1, 1, :2], x[:, 2, 2, :2]))
+    stacked = ops.lstm(backwards[0], weights[1], *weights[1:])
+    sums = lax.scan(lambda total, row: (total / 2 + row, total), x[:, 0], x.swapaxes(0, 1), reverse=True)
+    recurrent = backwards, stacked, sums[0], sums[1].swapaxes(0, 1)
     repeated = lax.fori_loop(0, 3, lambda i, y: jnp.tanh(ops.conv(y, KERNEL) + x[:, i][:, None]), x)
     noise = jax.random.normal(jax.random.key(0), (1, *x.shape[1:]))
     return recurrent, repeated, jax.checkpoint(jnp.sin)(x) + noise, jax.vmap(lambda one: one @ MATRIX)(x)
@@ -281,8 +286,12 @@ def test_inputs_outputs_and_metadata(classifier, path):
 
 
 def test_onnx_runtimes_quantiser_takes_it(path):
-    trained = with_random_weights(models.create("resnet20", depths=(1, 1, 1)), (12, 12, 3))
-    trained.export(path)
+    model = nn.Sequential(
+        *(nn.Conv(8, 3), nn.BatchNorm(), nn.ReLU(), nn.AvgPool(2)),
+        nn.Residual(nn.Sequential(nn.DepthwiseConv(3), nn.HardSwish(), nn.SqueezeExcite())),
+        *(nn.MaxPool(2), nn.Upsample(2), nn.Conv(8, 1), nn.ReLU6(), nn.GlobalAvgPool(), nn.Dense(10)),
+    )
+    with_random_weights(model, (12, 12, 3)).export(path)
     images, small = RANDOM.randint(0, 256, (16, 12, 12, 3), np.uint8), path.with_name("int8.onnx")
 
     class Calibration(quantization.CalibrationDataReader):

@@ -5,6 +5,7 @@
 | `translating` | walks the program, works out its constants, and finds a rule for each other step |
 | `values` | a graph of ONNX operators, in which a transpose waits until something needs it |
 | `arithmetic`, `moving`, `layers` | the rules: for arithmetic, for moving cells, for windows and norms |
+| `recurrent` | the LSTM |
 | `writing` | that graph as a `ModelProto` |
 """
 

@@ -118,6 +118,8 @@ def _by_constant(x: Value, other: Value, change: Callable[[Any], Any]) -> Value 
 
 
 def add(out: Value, a: Value, b: Value) -> Value:
+    if a.shape == out.shape and number(b) == 0:
+        return a
     found = _by_constant(a, b, lambda c: (1, c)) or _by_constant(b, a, lambda c: (1, c))
     return found or cellwise("Add", a, b)
 
@@ -134,12 +136,14 @@ def mul(out: Value, a: Value, b: Value, **_: Any) -> Value:
 
 def div(out: Value, a: Value, b: Value) -> Value:
     """A quotient may be the end of a mean or of a hard sigmoid."""
-    divisor, array = _number(b), unshaped(stored(a))
+    divisor, array = number(b), unshaped(stored(a))
+    if a.shape == out.shape and divisor == 1:
+        return a
     if a.shape == out.shape and a.dtype.kind == "f" and divisor:
         result = None
         if array.name == "ReduceSum":
             result = _mean(array, divisor)
-        elif array.name == "Clip" and list(map(_number, array.inputs[1:])) == [0, divisor]:
+        elif array.name == "Clip" and list(map(number, array.inputs[1:])) == [0, divisor]:
             result = operator("HardSigmoid", array.inputs[:1], alpha=1 / divisor, beta=0.0)
         if result:
             return seen(arranged(reshaped(result, picked(a.shape, order_of(a)))), order_of(a))
@@ -155,7 +159,8 @@ def _mean(total: Value, divisor: float) -> Value | None:
     return operator("ReduceMean", total.inputs, total.shape)
 
 
-def _number(value: Value) -> float | None:
+def number(value: Value) -> float | None:
+    """The one number that fills the value, if it is known."""
     small = compact(value)
     return float(small.constant.item()) if is_known(small) and small.size == 1 else None
 
@@ -168,7 +173,7 @@ def cast(x: Value, dtype: Any) -> Value:
 
 
 def select(out: Value, which: Value, *cases: Value) -> Value:
-    if (index := _number(which)) is not None:
+    if (index := number(which)) is not None:
         return cases[int(index)]
     if out.dtype == bool:  # ONNX Runtime chooses among numbers alone
         numbers = [cast(case, np.int32) for case in cases]

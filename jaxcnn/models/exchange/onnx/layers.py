@@ -150,9 +150,10 @@ def _pool(
         "strides": picked(window_strides, space),
         "pads": _pads(inside),
     }
-    settings |= {"dilations": picked(window_dilation, space)} | (
-        {} if name == "MaxPool" else {"count_include_pad": 1}
-    )
+    if max(window_dilation) > 1:  # ONNX Runtime's int8 average pool refuses the setting, even at one
+        settings["dilations"] = picked(window_dilation, space)
+    if name == "AveragePool":
+        settings["count_include_pad"] = 1
     y = seen(operator(name, [x], picked(out.shape, order), **settings), order)
     factor = 1 if name == "MaxPool" else weight * math.prod(taps)
     return y if math.isclose(factor, 1) else cellwise("Mul", y, constant(factor, y.dtype))

@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from jaxcnn.compiler import activations
 from jaxcnn.compiler.graph import Graph, Node, Value, with_results
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.models.exchange.onnx import arithmetic, layers, moving
+from jaxcnn.models.exchange.onnx import arithmetic, layers, moving, recurrent
 from jaxcnn.models.exchange.onnx.values import (
     Lacking,
     Operator,
@@ -101,6 +101,8 @@ def _defined(function: Callable[..., Any], node: Node, operands: list[Value]) ->
 
 def scan(out: Value, *operands: Value, jaxpr: Any, length: int, reverse: bool, **_: Any) -> list[Value]:
     """ONNX's `Scan`. What the loop reads but does not change is carried too, unless it is a constant."""
+    if results := recurrent.lstm(operands, jaxpr, reverse):
+        return results
     body = getattr(jaxpr, "jaxpr", jaxpr)
     steps = [placeholder(var.aval) for var in body.invars]
     # An array that is scanned, or stacked, has one more axis outside the loop.

@@ -19,6 +19,7 @@ from jaxcnn.compiler.graph import Node, Value, with_results
 
 Axes = Sequence[int]
 Sizes = Sequence[Any]  # whole numbers, or JAX's expressions in the batch size
+ABSENT = Value((), None)  # an optional input that is left out
 
 
 class Operator(NamedTuple):

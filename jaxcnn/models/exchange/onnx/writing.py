@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from jaxcnn.compiler.graph import Graph, Node, Value, ancestors
 from jaxcnn.errors import JaxcnnError
-from jaxcnn.models.exchange.onnx.values import is_static
+from jaxcnn.models.exchange.onnx.values import ABSENT, is_static
 
 OPSET = 20  # the first with Gelu
 
@@ -47,7 +47,7 @@ class _Writer:
         return f"{kind.lower()}_{next(self.numbers)}"
 
     def graph(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> onnx.GraphProto:
-        names = {value: name for name, value in inputs.items()}
+        names = {ABSENT: ""} | {value: name for name, value in inputs.items()}
         names |= {value: name for name, value in outputs.items() if value.node}
         nodes: list[onnx.NodeProto] = []
         transposes: dict[Any, str] = {}
