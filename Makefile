@@ -16,7 +16,7 @@ ARM = $(CURDIR)/.venv-arm
 CONDA_CREATE = micromamba create --quiet --yes --override-channels --channel conda-forge
 QEMU = $(ARM)/qemu/bin/qemu-execve-aarch64
 ARM_PYTHON = QEMU_EXECVE=$(QEMU) QEMU_CPU=neoverse-n1 QEMU_LD_PREFIX=$(ARM)/python/aarch64-conda-linux-gnu/sysroot \
-	PYTHONPATH=$(CURDIR):$(ARM)/packages NUMBA_CACHE_DIR=$(ARM)/numba $(QEMU) $(ARM)/python/bin/python
+	PYTHONPATH=$(CURDIR) NUMBA_CACHE_DIR=$(ARM)/numba $(QEMU) $(ARM)/python/bin/python
 
 .PHONY: demo test test-thorough test-kernels test-notebooks test-slow test-peers test-gpu-programs test-arm lint bench
 
@@ -87,7 +87,8 @@ $(ARM)/.ready: pyproject.toml
 	$(CONDA_CREATE) --prefix $(ARM)/python --platform linux-aarch64 --no-pyc \
 		python=$(PYTHON_VERSION) libstdcxx sysroot_linux-aarch64=2.34
 	$(PYTHON) -m venv $(ARM)/pip
-	$(ARM)/pip/bin/python -m pip install --quiet --target $(ARM)/packages --only-binary=:all: \
+	$(ARM)/pip/bin/python -m pip install --quiet --only-binary=:all: \
+		--target $(ARM)/python/lib/python$(PYTHON_VERSION)/site-packages \
 		$(patsubst %,--platform manylinux%_aarch64,2014 $(addprefix _2_,$(shell seq 17 34))) \
 		. hypothesis pytest pytest-xdist scipy
 	touch $@

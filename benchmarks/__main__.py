@@ -78,7 +78,7 @@ parser.add_argument("names", nargs="*", help="any that `models.create` takes, or
 parser.add_argument("--dtype", default="float32", choices=[*steps.DTYPES, "both"], help="jaxcnn's precision")
 parser.add_argument("--flax", action="store_true", help="time stock Flax in the training suites too")
 parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave out torch.compile")
-parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="draws operators, nets and models")
+parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="draws operators and nets")
 parser.add_argument("--count", type=int, help="how many to draw")
 parser.add_argument("--fashion-mnist", metavar="FOLDER", help="of gzipped IDX files")
 parser.add_argument("--photos", metavar="FOLDER", help="with train/, validation/ and test/, to fine-tune on")
