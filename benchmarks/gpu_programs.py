@@ -80,9 +80,7 @@ class Program(NamedTuple):
     all_reduces: int
 
     def __str__(self) -> str:
-        kinds = "/".join(
-            str(self.convolutions[kind]) for kind in ("Forward", "BackwardInput", "BackwardFilter")
-        )
+        kinds = "/".join(str(self.convolutions[kind]) for kind in ("fprop", "dgrad", "wgrad"))
         return f"{self.traffic / 1e6:,.0f} MB, {kinds}, {self.all_reduces}"
 
 
@@ -128,9 +126,9 @@ def measure(init, apply, shape) -> Program:
     logits, _ = jax.eval_shape(apply, *carry[:2], x, KEY)
     args = step_of(apply), carry, x, jax.ShapeDtypeStruct(logits.shape[:-1], jnp.int32)
     text = compiled(*args, gpus=2)
-    convolutions = collections.Counter(re.findall(r'target="__cudnn\$conv(\w+)"', text))
-    convolutions["Forward"] += convolutions.pop("BiasActivationForward", 0)
-    return Program(traffic(text), +convolutions, len(re.findall(r" all-reduce(?:-start)?\(", text)))
+    convolutions = collections.Counter(re.findall(r"convolution_kind=(\w+)", text))
+    assert convolutions, "this XLA names its cuDNN calls otherwise than that of JAX 0.12"
+    return Program(traffic(text), convolutions, len(re.findall(r" all-reduce(?:-start)?\(", text)))
 
 
 def compare(name: str) -> list[str]:
@@ -155,7 +153,7 @@ def compare(name: str) -> list[str]:
         for way, program in ours.items()
         for fault, found in {
             "more traffic": program.traffic > TRAFFIC * flax.traffic,
-            "other kinds of cuDNN call": program.convolutions["Forward"] > flax.convolutions["Forward"]
+            "other kinds of cuDNN call": program.convolutions["fprop"] > flax.convolutions["fprop"]
             or program.convolutions.keys() != flax.convolutions.keys(),
             "more all-reduces": program.all_reduces > ALL_REDUCES * flax.all_reduces,
         }.items()
