@@ -8,13 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 
 from jaxcnn.compiler import nesting
 from jaxcnn.compiler.graph import Graph
 from jaxcnn.compiler.passes import optimise
-from jaxcnn.ops.primitive import chosen_backend, merged, selected
+from jaxcnn.ops.primitive import merged, selected
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,6 +31,7 @@ def accelerate(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     model's apply, inside `jax.grad` and `jax.jit`; it also works around a whole step. Where JAX's default
     device is a GPU or a TPU, it changes nothing.
 
+    >>> from jax import lax
     >>> @accelerate
     ... def block(x, kernel):
     ...     return jax.nn.relu(lax.conv(x, kernel, (1, 1), "SAME") + 1)
@@ -110,33 +110,12 @@ def when_traced(apply: Callable[..., Any]) -> Callable[..., Any]:
         ):
             return apply(layer, *args, **options)
         try:
-            if len(args) == 3 and _runs_on_cpu():
-                params, state, x = args
-                return _without_rounding(lambda x: accelerate(apply)(layer, params, state, x, **options), x)
             return accelerate(apply)(layer, *args, **options)
         except jax.errors.ConcretizationTypeError:
             pass  # a Python branch on a value, which works under an eager grad
         return as_written(apply)(layer, *args, **options)
 
     return wrapped
-
-
-def _without_rounding(function: Callable[[Any], Any], x: Any) -> Any:
-    """`function(x)`. The kernels compute in float32, so there 16-bit inputs are widened once for them all."""
-
-    def is_narrow(leaf: Any) -> bool:
-        return getattr(leaf, "dtype", None) in (jnp.bfloat16, jnp.float16)
-
-    if not any(map(is_narrow, jax.tree.leaves(x))) or chosen_backend() != "kernels":
-        return function(x)
-    function = jax.jit(function)  # traced once, for its types and as a branch
-    types = jax.eval_shape(function, x)
-
-    def widened(x: Any) -> Any:
-        wide = jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if is_narrow(leaf) else leaf, x)
-        return jax.tree.map(lambda y, t: y.astype(t.dtype) if is_narrow(t) else y, function(wide), types)
-
-    return lax.platform_dependent(x, cpu=widened, default=function)
 
 
 def _is_enclosed() -> bool:

@@ -8,9 +8,14 @@ import importlib.util
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
+
+from jaxcnn.window import Window
+
+if TYPE_CHECKING:
+    from jaxcnn.kernels.catalogue import *  # noqa: F403
 
 LARGEST_ARRAY = 2**31 - 1  # the kernels' tables hold 32-bit offsets
 
@@ -25,6 +30,11 @@ def accept(types: Sequence[Any]) -> bool:
     )
 
 
+def tap_dtype(dtype: Any, window: Window) -> Any:
+    """In which a max pool notes the tap that won: its input's own, if that can count so far."""
+    return dtype if dtype == jnp.bfloat16 and math.prod(window.size) <= 256 else jnp.float32
+
+
 @functools.cache
 def _available() -> bool:
     try:
@@ -37,7 +47,9 @@ def _available() -> bool:
     return True
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_") or importlib.util.find_spec(f"{__name__}.{name}"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("jaxcnn.kernels.catalogue"), name)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("_") or importlib.util.find_spec(f"{__name__}.{name}"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module("jaxcnn.kernels.catalogue"), name)

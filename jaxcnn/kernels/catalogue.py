@@ -1,18 +1,17 @@
 """Every kernel, as a function of JAX arrays."""
 
-from jaxcnn.kernels.bridge import load
-from jaxcnn.kernels.conv_plan import conv, conv_input_grad
-from jaxcnn.kernels.epilogue import Epilogue
-from jaxcnn.kernels.kernel_grad import conv_kernel_grad
-from jaxcnn.kernels.normalise import MomentsGrad, activation_grad, moments, normalise_grad, pointwise
-from jaxcnn.kernels.pool import max_pool, max_pool_grad
-from jaxcnn.kernels.standardise import layer_norm, layer_norm_grad
+from jaxcnn.kernels.conv.run import conv_forward, conv_input_grad, conv_kernel_grad, packing_ahead
+from jaxcnn.kernels.norms.batch_norm import MomentsGrad, activation_grad, moments, normalise_grad, pointwise
+from jaxcnn.kernels.norms.layer_norm import layer_norm, layer_norm_grad
+from jaxcnn.kernels.pooling import max_pool, max_pool_grad
+from jaxcnn.kernels.rows.epilogue import Epilogue
+from jaxcnn.kernels.runtime.compiling import load
 
 __all__ = [
     "Epilogue",
     "MomentsGrad",
     "activation_grad",
-    "conv",
+    "conv_forward",
     "conv_input_grad",
     "conv_kernel_grad",
     "layer_norm",
@@ -22,5 +21,6 @@ __all__ = [
     "max_pool_grad",
     "moments",
     "normalise_grad",
+    "packing_ahead",
     "pointwise",
 ]

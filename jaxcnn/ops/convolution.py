@@ -189,7 +189,7 @@ class Convolution(Op):
         operands = args[0], args[1], self.window, self.groups
         if self.solve_for == KERNEL:
             return [kernels.conv_kernel_grad(*operands)]
-        return (kernels.conv if self.solve_for == OUTPUT else kernels.conv_input_grad)(*operands)[:1]
+        return (kernels.conv_forward if self.solve_for == OUTPUT else kernels.conv_input_grad)(*operands)[:1]
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         pairs = [(tangents[0], args[1]), (args[0], tangents[1])]

@@ -12,7 +12,7 @@ from jaxcnn import kernels
 from jaxcnn.ops.activations import IDENTITY, Activation
 from jaxcnn.ops.gradient import OpWithGradient
 from jaxcnn.ops.moments import Differentiable
-from jaxcnn.ops.operands import by_example, spread
+from jaxcnn.ops.operands import by_example, precise, spread
 from jaxcnn.ops.pooling import MaxPool
 from jaxcnn.ops.primitive import Arrays, Sparse
 from jaxcnn.window import Window
@@ -158,7 +158,7 @@ class Epilogue(OpWithGradient):
     def _coefficients(self, x: Array, vectors: Arrays, channels: int | None = None) -> list[Array]:
         shape = *x.shape[: self.per_example], channels or x.shape[-1]
         ones = jnp.ones_like(x, jnp.promote_types(x.dtype, jnp.float32), shape)  # over the devices as x is
-        pairs = zip(self.affine.coefficients(*vectors), (0, 1, 0), strict=True)
+        pairs = zip(self.affine.coefficients(*map(precise, vectors)), (0, 1, 0), strict=True)
         return [ones * neutral if v is None else jnp.full(shape, v, ones.dtype) for v, neutral in pairs]
 
     def _by_example(self, kernel: Any, args: Arrays) -> Any:

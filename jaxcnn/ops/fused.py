@@ -145,7 +145,7 @@ class Pass(OpWithGradient):
         )
         channels = kernel.shape[-2] * op.groups, kernel.shape[-1]
         inputs, outputs = channels[::-1] if op.solve_for == INPUT else channels
-        return kernels.conv(
+        return kernels.conv_forward(
             x, kernel, op.window, op.groups,
             transposed=op.solve_for == INPUT,
             expansion=next(iter(expansion), None),
@@ -163,7 +163,7 @@ class Pass(OpWithGradient):
             self.after.op.gradient_kernel([cotangent, *after], [], cotangent, ())[1:] if self.after else []
         )
         if op.solve_for == INPUT:
-            (d_x,) = kernels.conv(cotangent, kernel, op.window, op.groups)
+            (d_x,) = kernels.conv_forward(cotangent, kernel, op.window, op.groups)
             return [d_x, kernels.conv_kernel_grad(cotangent, x, op.window, op.groups), *d_after]
         epilogue = self.before and self.before.op.for_kernels(x, *before)
         d_kernel = kernels.conv_kernel_grad(x, cotangent, op.window, op.groups, epilogue)

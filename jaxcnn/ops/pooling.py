@@ -160,7 +160,7 @@ class MaxPool(OpWithGradient):
 
     def define(self, *args: Array) -> Arrays:
         value = window_max(args[0], self.window)
-        return value, jnp.zeros_like(value, jnp.float32)
+        return value, jnp.zeros_like(value, kernels.tap_dtype(value.dtype, self.window))
 
     def kernel(self, *args: Array) -> Arrays:
         return kernels.max_pool(args[0], self.window)

@@ -61,7 +61,7 @@ class Op:
         raise NotImplementedError
 
     def kernel(self, *args: Array) -> Arrays:
-        """The results on the CPU, from float32 arguments."""
+        """The results on the CPU, from float32 or bfloat16 arguments."""
         return self.define(*args)
 
     def define_for_cpu(self, *args: Array) -> Arrays:
@@ -194,7 +194,11 @@ def kernel_program(op: Op, types: Sequence[Any], results: Sequence[Any]) -> Any:
     """What an op runs on the CPU for arrays of these shapes and dtypes, if that is its kernel."""
     if chosen_backend() != "kernels" or not kernels.accept([*types, *results]):
         return None
-    return jax.make_jaxpr(op.kernel)(*(jax.ShapeDtypeStruct(t.shape, jnp.float32) for t in types))
+    return jax.make_jaxpr(op.kernel)(*(jax.ShapeDtypeStruct(t.shape, _for_kernels(t.dtype)) for t in types))
+
+
+def _for_kernels(dtype: Any) -> Any:
+    return dtype if dtype == jnp.bfloat16 else jnp.float32
 
 
 @_primitive.def_impl
@@ -252,7 +256,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backend: str) 
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backend: str) -> Any:
     def run_kernel(*args: Array) -> Arrays:
-        results = op.kernel(*(arg.astype(jnp.float32) for arg in args))
+        results = op.kernel(*(arg.astype(_for_kernels(arg.dtype)) for arg in args))
         return [result.astype(t.dtype) for result, t in zip(results, result_types, strict=True)]
 
     result_types: Sequence[Any] = ctx.avals_out

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcnn.kernels import bridge, catalogue, workers
+from jaxcnn.kernels import catalogue
+from jaxcnn.kernels.runtime import compiling, workers
 
 libc = ctypes.CDLL(None)
 GUARD = 256 * mmap.PAGESIZE
@@ -28,30 +29,26 @@ def guarded(array, at_end):
     return copy
 
 
-def run_between_guards(name, types, input_output_aliases, **_):
-    (function,) = (kernel for kernel in bridge.KERNELS if name.startswith(f"jaxcnn_{kernel.__name__}_"))
-
+def run_between_guards(machine_code, types, input_output_aliases, **_):
     def run(operands, at_end):
         copies = [guarded(operand, at_end) for operand in operands]
         tasks, scratch_size = copies[0][:2]
         # NaN shows up any cell that is read before it is written, or never written.
         scratch, *results = (
-            guarded(np.full(shape, np.nan, np.float32), at_end)
-            for shape in [scratch_size, *(t.shape for t in types)]
+            guarded(np.full(t.shape, np.nan, t.dtype), at_end)
+            for t in [jax.ShapeDtypeStruct((scratch_size,), np.float32), *types]
         )
         for operand, result in input_output_aliases.items():  # in place, as XLA would run it
             results[result] = copies[operand]
         memo = np.array([-1], np.int32)
         addresses = [array.ctypes.data for array in (memo, scratch, *copies, *results)]
         addresses[2] += workers.HEADER.itemsize
-        task = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + len(addresses)))(
-            bridge.compiled(function).address
-        )
+        task = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + len(addresses)))(machine_code.address)
         for number in range(tasks)[:: 1 if at_end else -1]:
             task(number, *addresses)
         for index, (copy, operand) in enumerate(zip(copies, operands, strict=True)):
             if index not in input_output_aliases:
-                np.testing.assert_array_equal(copy, operand, "a kernel wrote to an operand")
+                assert copy.tobytes() == operand.tobytes(), "a kernel wrote to an operand"
         return [np.array(result) for result in results]
 
     def call(*operands):
@@ -59,7 +56,9 @@ def run_between_guards(name, types, input_output_aliases, **_):
             run([np.asarray(operand) for operand in operands], at_end) for at_end in (True, False)
         )
         for a, b in zip(first, second, strict=True):
-            np.testing.assert_array_equal(a, b, "the order of the tasks changed the result")
+            np.testing.assert_array_equal(
+                np.float32(a), np.float32(b), "the order of the tasks changed the result"
+            )
         return first
 
     return call
@@ -73,6 +72,7 @@ def between_guards():
     def context():
         with (
             mock.patch.object(jax.ffi, "ffi_call", run_between_guards),
+            mock.patch.object(compiling, "target", compiling.compiled),
             # JAX would compile these for each shape.
             mock.patch.multiple(jnp, stack=np.stack, pad=np.pad, where=np.where, ones=np.ones),
         ):

@@ -9,7 +9,8 @@ import scipy.special
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxcnn.kernels import stamps, winograd
+from jaxcnn.kernels.conv import costs
+from jaxcnn.kernels.conv.records import COL2IM, WINOGRAD
 from jaxcnn.window import Window
 
 many = settings(max_examples=10 * settings.default.max_examples)
@@ -28,6 +29,10 @@ ACTIVATIONS = {
     "sigmoid": scipy.special.expit,
     "tanh": np.tanh,
 }
+
+
+def preferring(method):
+    return mock.patch.object(costs, "of_method", lambda work: work.method != method)
 
 
 def normal(*shape):
@@ -84,23 +89,27 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
         dw[tap][:, o] = padded[cells][..., i].reshape(-1, inputs).T @ dy[..., o].reshape(-1, outputs)
     centre, gain, bias = normal(3, groups * outputs)
     with between_guards() as kernels:
-        assert_close(*kernels.conv(x, w, window, groups), y)
+        assert_close(*kernels.conv_forward(x, w, window, groups), y)
         plain, zero = kernels.conv_input_grad(dy, w, window, groups)
         assert zero == 0
         assert_close(plain, unpad(dx, window))
         assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
-        fused = kernels.conv(x, w, window, groups, after=kernels.Epilogue(centre, gain, bias, dy, "identity"))
+        fused = kernels.conv_forward(
+            x, w, window, groups, after=kernels.Epilogue(centre, gain, bias, dy, "identity")
+        )
         assert_close(*fused, (y - centre) * gain + bias + dy)
         shift = kernels.Epilogue(*normal(3, groups * inputs), x, "identity")
-        spread, *moments = kernels.conv(dy, w, window, groups, transposed=True, after=shift, measure=True)
+        spread, *moments = kernels.conv_forward(
+            dy, w, window, groups, transposed=True, after=shift, measure=True
+        )
         assert_close(spread, (unpad(dx, window) - shift.mean) * shift.gain + shift.bias + x)
         assert_close(moments[2], spread.reshape(-1, groups * inputs).var(0, np.float64))
 
         # With an epilogue before it, each kernel gives the bits of the separate passes.
         before = kernels.Epilogue(*normal(3, groups * inputs), None, "hard_swish")
         activated = kernels.pointwise(x, before)
-        y, *moments = kernels.conv(x, w, window, groups, before=before, measure=True)
-        np.testing.assert_array_equal(y, *kernels.conv(activated, w, window, groups))
+        y, *moments = kernels.conv_forward(x, w, window, groups, before=before, measure=True)
+        np.testing.assert_array_equal(y, *kernels.conv_forward(activated, w, window, groups))
         rows = y.reshape(-1, y.shape[-1]).astype(np.float64)
         assert np.abs(moments[0] - rows.mean(0)).max() <= 2e-6 * np.abs(y).max()
         assert_close(moments[2], rows.var(0))
@@ -132,8 +141,8 @@ def test_dense_convolution(between_guards, window, batch, inputs, outputs):
 
 @many
 @given(windows().filter(lambda w: w.dilation[-1] == 1), st.integers(1, 3), st.integers(1, 8), channel_counts)
-def test_stamps(between_guards, window, batch, inputs, outputs):
-    with mock.patch.object(stamps, "pays", lambda window, *_: window.size[-1] > 1):
+def test_col2im(between_guards, window, batch, inputs, outputs):
+    with preferring(COL2IM):
         check_convolution(between_guards, window, batch, 1, inputs, outputs)
 
 
@@ -163,7 +172,7 @@ def test_expansion_before_a_depthwise_convolution(between_guards, window, batch,
     )
     with between_guards() as kernels:
         before = kernels.Epilogue(mean, gain, bias, None, "relu")
-        (y,) = kernels.conv(x, w, window, channels, expansion=expansion, before=before)
+        (y,) = kernels.conv_forward(x, w, window, channels, expansion=expansion, before=before)
     assert_close(y, sum(padded[cells] * w[tap][0] for tap, cells in taps(window)))
 
 
@@ -180,7 +189,7 @@ def test_expansion_before_a_depthwise_convolution(between_guards, window, batch,
 @example((7, 7), (1, 1), 20, 1, 512, 300, 0.0)
 @example((5, 900), (1, 1), 3, 1, 16, 16, 0.0)
 def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs, mean):
-    with mock.patch.object(winograd, "pays", return_value=True):
+    with preferring(WINOGRAD):
         check_convolution(
             between_guards, Window.over(size, 3, 1, padding, 1), batch, groups, inputs, outputs, mean
         )
@@ -189,7 +198,7 @@ def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs,
 @given(st.tuples(*[st.integers(3, 9)] * 3), *[st.integers(1, 3)] * 3, channel_counts, channel_counts)
 def test_winograd_on_volumes(between_guards, size, depth, stride, padding, inputs, outputs):
     window = Window.over(size, (depth, 3, 3), (stride, 1, 1), padding, (padding, 1, 1))
-    with mock.patch.object(winograd, "pays", return_value=True):
+    with preferring(WINOGRAD):
         check_convolution(between_guards, window, 2, 1, inputs, outputs)
 
 

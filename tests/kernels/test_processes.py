@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxcnn.kernels import host
+from jaxcnn.kernels.simd.target import TARGET
 
 PROGRAM = """
 import hashlib, jax, numpy as np
@@ -83,7 +83,7 @@ for count in 10_000, 100_000:
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("target", [name for name in ("avx2", "avx512") if name != host.TARGET])
+@pytest.mark.parametrize("target", [name for name in ("avx2", "avx512bf16") if name != TARGET])
 def test_another_target(target):
     tests = str(Path(__file__).with_name("test_guard_zones.py"))
     assert " passed" in python("-m", "pytest", tests, JAXCNN_TARGET=target, HYPOTHESIS_PROFILE="brief").stdout

@@ -1,0 +1,98 @@
+"""Where Winograd's method cannot be trusted.
+
+Its rounding errors follow the magnitude of a whole patch, and a NaN spoils the whole square. The windows of
+each quarter of a square have a 2×2 block of the patch in common. So the quarter is in doubt if that block is
+tiny beside the patch: next to a value that means "no data", say, or in a black region.
+"""
+
+from jaxcnn.kernels.conv.gemm import SPARE_ROWS
+from jaxcnn.kernels.conv.records import Plan
+from jaxcnn.kernels.conv.tiles import start
+from jaxcnn.kernels.conv.transforms import SQUARE
+from jaxcnn.kernels.simd.memory import Floats, Ints, as_ints, inline, routine
+from jaxcnn.kernels.simd.target import LANES
+from jaxcnn.kernels.simd.vector import Vector, any_lane, first_lanes, load, splat, sum_of_lanes, where
+
+RATIO = 512.0  # of a patch's magnitude to a block's, which is 9 if all cells are alike
+LARGEST = 1e34  # beyond which a transform could overflow
+WHOLE = 0b1111  # a bit for each quarter
+
+
+@inline
+def two_cells(first: Floats, step: int) -> Vector:
+    return abs(load(first)) + abs(load(first + step))
+
+
+@inline
+def block(first: Floats, line: int, pitch: int) -> Vector:
+    return two_cells(first, pitch) + two_cells(first + line, pitch)
+
+
+@inline
+def edge(first: Floats, step: int) -> Vector:
+    """Five cells of a patch's rim."""
+    return two_cells(first, step) + two_cells(first + 2 * step, step) + abs(load(first + 4 * step))
+
+
+@inline
+def exceeds(patch: Vector, block: Vector) -> int:
+    return int(any_lane(~(sum_of_lanes(patch - block * RATIO) <= 0.0)))
+
+
+@inline
+def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> int:
+    """The quarters of a patch's square that are in doubt."""
+    rim = a = b = c = d = splat(0)
+    for j in range(0, channels, LANES):
+        cell, real = patch + j, first_lanes(channels - j)
+        sides = edge(cell, pitch) + edge(cell + 5 * pitch, line)
+        rim += where(real, sides + (edge(cell + line, line) + edge(cell + (5 * line + pitch), pitch)), 0.0)
+        a += where(real, block(cell + (line + pitch), line, pitch), 0.0)
+        b += where(real, block(cell + (line + 3 * pitch), line, pitch), 0.0)
+        c += where(real, block(cell + (3 * line + pitch), line, pitch), 0.0)
+        d += where(real, block(cell + (3 * line + 3 * pitch), line, pitch), 0.0)
+    whole = rim + (a + b) + (c + d)
+    if any_lane(~(whole < LARGEST)):
+        return WHOLE
+    least_above, least_below = where(a < b, a, b), where(c < d, c, d)
+    if not exceeds(whole, where(least_above < least_below, least_above, least_below)):  # most end here
+        return 0
+    return exceeds(whole, a) | exceeds(whole, b) << 1 | exceeds(whole, c) << 2 | exceeds(whole, d) << 3
+
+
+@inline
+def sources_in(plan: Plan, scratch: Floats) -> Ints:
+    """For each pixel in doubt, where its window starts in the tile's copy."""
+    return as_ints(scratch + (plan.doubts + plan.sizes.whole))
+
+
+@inline
+def targets_in(plan: Plan, scratch: Floats) -> Ints:
+    """And where it lies among the tile's outputs."""
+    return sources_in(plan, scratch) + (SQUARE * SQUARE * plan.sizes.whole + SPARE_ROWS)
+
+
+@routine
+def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: int, whole: bool) -> int:
+    """Fill those two tables, and return their length. If `whole`, a doubt holds for a `WHOLE` square."""
+    view, doubts, count = plan.target, as_ints(scratch + plan.doubts), 0
+    sources, targets = sources_in(plan, scratch), targets_in(plan, scratch)
+    across, down = view.width.cells // SQUARE, view.height.cells // SQUARE
+    rows, columns = view.height.size - start(view.height, tile), view.width.size - start(view.width, tile)
+    for patch in range(patches):
+        if not doubts[patch]:
+            continue
+        top, left = patch // across * SQUARE, patch % across * SQUARE
+        height, width = min(rows - top % (down * SQUARE), SQUARE), min(columns - left, SQUARE)
+        doubts[patch] &= (WHOLE if height > 2 else 0b0011) & (WHOLE if width > 2 else 0b0101)  # that exist
+        if whole and doubts[patch]:
+            doubts[patch] = WHOLE
+        for i in range(height if doubts[patch] else 0):
+            for j in range(width):
+                if doubts[patch] >> (i // 2 * 2 + j // 2) & 1:
+                    sources[count] = corners[patch] + (i * plan.source.width.cells + j) * plan.pitch
+                    targets[count] = ((top + i) * view.width.cells + left + j) * plan.columns
+                    count += 1
+    for i in range(SPARE_ROWS):
+        sources[count + i] = 0
+    return count

@@ -1,0 +1,160 @@
+"""Packing weights into the panels that the product reads: by each task for itself, or once and ahead."""
+
+from jaxcnn.kernels.conv.gemm import PANEL, packed
+from jaxcnn.kernels.conv.prefetch import expect
+from jaxcnn.kernels.conv.records import (
+    FIRST_INPUT,
+    FIRST_TAP,
+    INPUTS,
+    SLAB,
+    TAPS,
+    WINOGRAD,
+    ConvolutionPlan,
+    Weights,
+)
+from jaxcnn.kernels.conv.transforms import POINTS, SIDE, kernel_to_points
+from jaxcnn.kernels.rows.epilogue import clear, copy_rows
+from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, Words, as_floats, inline, item_size, like, routine
+from jaxcnn.kernels.simd.microkernels import transpose_square
+from jaxcnn.kernels.simd.target import LANES
+from jaxcnn.kernels.simd.vector import load, pair, prefetch, store
+
+
+@routine
+def pack(
+    source: Maps,
+    layout: Weights,
+    rows: int,
+    columns: int,
+    pairs: bool,
+    panels: Floats,
+    pitch: int,
+    size: int,
+    staging: Floats,
+) -> None:
+    """Copy part of one tap's weights into panels of this `pitch` and `size`, filled up with zeros."""
+    input_step, output_step, pairs = (
+        layout.input_step,
+        layout.output_step,
+        pairs if item_size(source) == 2 else 0,
+    )
+    if output_step == 1:
+        for c in range(0, rows, 1 + pairs):
+            for j in range(0, columns, LANES):
+                cell = source + (c * input_step + j)
+                prefetch(cell + LANES * input_step)
+                value = load(cell, columns - j)
+                if pairs:
+                    prefetch(cell + (LANES + 1) * input_step)
+                    value = pair(value, load(cell + input_step, columns - j if c + 1 < rows else 0))
+                store(panels + ((c >> pairs) * pitch + packed(j, size)), value)
+        return
+    side = LANES << pairs
+    for j in range(0, columns, LANES):
+        for c in range(0, rows, side):
+            square, target = source + (j * output_step + c), panels + ((c >> pairs) * pitch + packed(j, size))
+            for lane in range(LANES):
+                prefetch(square + (LANES + lane) * output_step)
+            height, width = min(columns - j, LANES), min(rows - c, side)
+            if height == LANES and width == side and not pairs:
+                transpose_square(square, output_step, target, pitch)
+            elif height == LANES and width == side and output_step % 2 == 0:
+                transpose_square(as_floats(square), output_step // 2, target, pitch)
+            else:
+                clear(staging, LANES * LANES)
+                if pairs:
+                    copy_rows(square, output_step, like(source, staging), side, height, width, 0)
+                else:
+                    copy_rows(square, output_step, staging, side, height, width, 0)
+                transpose_square(staging, LANES, staging, LANES)
+                copy_rows(staging, LANES, target, pitch, (width + pairs) >> pairs, LANES, 0)
+
+
+@inline
+def first_weight(plan: ConvolutionPlan, block: int) -> int:
+    """Where the weights of a block of columns start."""
+    group, column = block // plan.shared.blocks, block % plan.shared.blocks * plan.shared.columns
+    return group * plan.weights.group_step + column * plan.weights.output_step
+
+
+@inline
+def columns_in(plan: ConvolutionPlan, block: int) -> int:
+    """The output channels of a block."""
+    return min(plan.shared.columns, plan.shared.outputs - block % plan.shared.blocks * plan.shared.columns)
+
+
+@routine
+def pack_taps(
+    plan: ConvolutionPlan,
+    scratch: Floats,
+    slab: Ints,
+    taps: Ints,
+    weights: Maps,
+    columns: int,
+    panels: Floats,
+    size: int,
+) -> None:
+    """A slab's weights as they are, one tap after another."""
+    pairs, pitch = plan.shared.pairs, min(PANEL, plan.shared.columns)
+    first = slab[FIRST_INPUT] << pairs
+    rows = min(slab[INPUTS] << pairs, plan.weights.inputs - first)
+    for tap in range(slab[TAPS]):
+        source = weights + (taps[slab[FIRST_TAP] + tap] + first * plan.weights.input_step)
+        target = panels + tap * slab[INPUTS] * pitch
+        pack(source, plan.weights, rows, columns, pairs, target, pitch, size, scratch + plan.shared.staging)
+
+
+@routine
+def pack_slab(
+    plan: ConvolutionPlan,
+    scratch: Floats,
+    slab: Ints,
+    taps: Ints,
+    weights: Maps,
+    columns: int,
+    panels: Floats,
+) -> None:
+    """A slab's weights as its method needs them."""
+    shared = plan.shared
+    if shared.method != WINOGRAD:
+        pack_taps(plan, scratch, slab, taps, weights, columns, panels, shared.panel_size)
+        return
+    pitch, plain, step = min(PANEL, shared.columns), scratch + shared.plain, shared.panel_size // POINTS
+    size = 9 * slab[INPUTS] * pitch
+    pack_taps(plan, scratch, slab, taps, weights, columns, plain, size)
+    for c in range(slab[INPUTS]):
+        for j in range(0, columns, LANES):
+            cell, points = plain + (packed(j, size) + c * pitch), packed(j, shared.panel_size) + c * pitch
+            kernel_to_points(cell, size // 3, size // 9, panels + points, SIDE * step, step)
+
+
+@routine
+def expect_slab(
+    queue: Words, plan: ConvolutionPlan, slab: Ints, taps: Ints, weights: Maps, columns: int
+) -> None:
+    layout, pairs = plan.weights, plan.shared.pairs
+    first = weights + (taps[slab[FIRST_TAP]] + (slab[FIRST_INPUT] << pairs) * layout.input_step)
+    if layout.output_step == 1:
+        expect(queue, 0, first, layout.input_step, columns, slab[INPUTS] << pairs)
+    else:
+        expect(queue, 0, first, layout.output_step, slab[INPUTS] << pairs, columns)
+
+
+def pack_ahead(
+    task: int,
+    memo: Ints,
+    scratch: Floats,
+    plan: ConvolutionPlan,
+    taps: Ints,
+    slabs: Ints,
+    weights: Maps,
+    panels: Floats,
+) -> None:
+    """The panels of one block of columns."""
+    weights, columns = weights + first_weight(plan, task), columns_in(plan, task) * plan.run
+    panels = panels + task * plan.slabs * plan.slab_step
+    clear(panels, plan.slabs * plan.slab_step)
+    for index in range(plan.slabs):
+        pack_slab(
+            plan, scratch, slabs + index * SLAB, taps, weights, columns, panels + index * plan.slab_step
+        )

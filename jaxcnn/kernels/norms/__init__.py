@@ -1,0 +1,1 @@
+"""Norms as passes of their own."""

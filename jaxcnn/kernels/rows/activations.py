@@ -1,0 +1,114 @@
+"""The activations, and their derivatives, on a vector."""
+
+import math
+
+from jaxcnn.kernels.simd.memory import inline
+from jaxcnn.kernels.simd.vector import Vector, nearest_whole, power_of_two, splat, where
+
+ACTIVATIONS = (
+    "identity",
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "hard_swish",
+    "sigmoid",
+    "tanh",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+)
+IDENTITY, RELU, RELU6, LEAKY_RELU, HARD_SWISH, SIGMOID, TANH, SILU, GELU, GELU_TANH = range(len(ACTIVATIONS))
+LINEAR = math.sqrt(8 / math.pi)  # GELU's tanh form is `x * sigmoid(LINEAR * x + CUBIC * x ** 3)`
+CUBIC = 0.044715 * LINEAR
+LOG_2 = math.log(2)
+LOG_2_HIGH = 355 / 512  # few bits, so that its multiples are exact
+
+
+@inline
+def clamp(x: Vector, low: Vector, high: Vector) -> Vector:
+    """NaN stays NaN."""
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """`2 ** n * exp(r)` with a small `r`, whose Taylor series is short. NaN gives a finite number."""
+    x = where(x > -87.0, x, -87.0)
+    x = where(x < 87.0, x, 87.0)
+    n = nearest_whole(x * (1 / LOG_2))
+    r = x - n * LOG_2_HIGH - n * (LOG_2 - LOG_2_HIGH)
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    return series * power_of_two(n)
+
+
+@inline
+def normal_cdf(x: Vector) -> Vector:
+    """Abramowitz and Stegun's 26.2.17, within 1e-7."""
+    t = 1.0 / (1.0 + 0.2316419 * abs(x))
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    tail = exp(-0.5 * x * x) * (series * (2 * math.pi) ** -0.5)
+    return where(x > 0.0, 1.0 - tail, tail)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    """NaN gives a finite number."""
+    return where(x < -87.0, 0.0, 1.0 / (1.0 + exp(0.0 - x)))
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    """Near zero, where the exponential's form would cancel, by its Taylor series."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return where(s > 0.0625, 1.0 - 2.0 / (1.0 + exp(2.0 * x)), series)
+
+
+@inline
+def activate(x: Vector, activation: int, slope: Vector) -> Vector:
+    if activation == RELU:
+        return where(x < 0.0, 0.0, x)
+    if activation == IDENTITY:
+        return x
+    if activation == RELU6:
+        return clamp(x, splat(0), splat(6))
+    if activation == LEAKY_RELU:
+        return where(x > 0.0, x, x * slope)
+    if activation == HARD_SWISH:
+        return x * clamp(x * (1 / 6) + 0.5, splat(0), splat(1))
+    if activation == SILU:
+        return x / (1.0 + exp(0.0 - x))
+    if activation == GELU:
+        return x * normal_cdf(x)
+    if activation == TANH:
+        return tanh(x)
+    if activation == SIGMOID:
+        return where(x == x, sigmoid(x), x)
+    return x * sigmoid(x * (LINEAR + CUBIC * x * x))
+
+
+@inline
+def pull_back(cotangent: Vector, x: Vector, activation: int, slope: Vector) -> Vector:
+    """The cotangent of the activation's input `x`, from that of its output."""
+    if activation == RELU:
+        return where(x > 0.0, cotangent, 0.0)
+    if activation == IDENTITY:
+        return cotangent
+    if activation == RELU6:
+        return where((x > 0.0) & (x < 6.0), cotangent, 0.0)
+    if activation == LEAKY_RELU:
+        return where(x > 0.0, cotangent, cotangent * slope)
+    if activation == HARD_SWISH:
+        return cotangent * where(x <= -3.0, 0.0, where(x < 3.0, x * (1 / 3) + 0.5, 1.0))
+    if activation == SILU:
+        gate = 1.0 / (1.0 + exp(0.0 - x))
+        return cotangent * gate * (1.0 + x * (1.0 - gate))
+    if activation == GELU:
+        return cotangent * (normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+    if activation == GELU_TANH:
+        gate = sigmoid(x * (LINEAR + CUBIC * x * x))
+        return cotangent * gate * (1.0 + x * (1.0 - gate) * (LINEAR + 3 * CUBIC * x * x))
+    steepness = 2.0 if activation == TANH else 1.0  # tanh(x) is 2 * sigmoid(2 * x) - 1
+    gate = sigmoid(0.0 - steepness * abs(x))
+    return where(x == x, cotangent * (steepness * steepness) * gate * (1.0 - gate), x)

@@ -1,0 +1,1 @@
+"""Running kernels inside XLA: its FFI, its threads, and compiling and caching machine code."""

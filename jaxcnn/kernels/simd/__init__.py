@@ -1,0 +1,1 @@
+"""All raw pointers and LLVM IR: vectors, and the micro-kernels for each instruction set and dtype."""
