@@ -10,7 +10,7 @@ import torch
 
 from jaxcnn import models
 from jaxcnn.cores import CORES
-from jaxcnn.kernels.host import TARGET
+from jaxcnn.kernels.simd.target import TARGET
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, leave memory for PyTorch
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use over the network

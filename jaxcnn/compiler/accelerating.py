@@ -13,6 +13,7 @@ from jax.extend import core
 from jaxcnn.compiler import nesting
 from jaxcnn.compiler.graph import Graph
 from jaxcnn.compiler.passes import optimise
+from jaxcnn.compiler.precomputing import precompute
 from jaxcnn.ops.primitive import merged, selected
 
 Arguments = ParamSpec("Arguments")
@@ -53,6 +54,7 @@ def run(graph: Graph) -> list[Any]:
     """The outputs of a graph that has no inputs, by way of the kernels if JAX runs on the CPU."""
     if _runs_on_cpu() and not _is_enclosed():
         optimise(graph)
+        precompute(graph)
         for node in graph.nodes:
             nesting.accelerate_inside(node, accelerate)
     return graph.evaluate()

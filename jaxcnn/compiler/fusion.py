@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from jaxcnn.compiler.graph import Node, Rule, Value, call, is_op, with_results
@@ -11,8 +12,8 @@ from jaxcnn.ops.activations import IDENTITY
 from jaxcnn.ops.convolution import KERNEL, OUTPUT, Convolution
 from jaxcnn.ops.epilogue import AfterBias, Epilogue, Given
 from jaxcnn.ops.fused import Pipeline, Stage, can_follow, can_precede
-from jaxcnn.ops.moments import Moments
-from jaxcnn.ops.normalisation import BatchNorm
+from jaxcnn.ops.moments import Differentiable, Moments
+from jaxcnn.ops.normalisation import BatchNorm, LayerNorm
 from jaxcnn.ops.pooling import MaxPool, WindowSum
 from jaxcnn.ops.resampling import after_upsampling, spread_kernel
 
@@ -29,6 +30,21 @@ def _is_convolution(op: Any) -> bool:
 
 def _measures_batch(op: Any) -> bool:
     return isinstance(op, Moments) and not op.per_example
+
+
+def _before_widening(value: Value) -> Value | None:
+    is_widened = value.name == "convert_element_type" and value.dtype == jnp.float32
+    return value.inputs[0] if is_widened and value.inputs[0].dtype == jnp.bfloat16 else None
+
+
+def narrow_norm(node: Node) -> Value | list[Value] | None:
+    """Norms work in float32 by themselves, so they need no conversion on the way in or out."""
+    if isinstance(node.op, Moments | Differentiable) and (x := _before_widening(node.inputs[0])):
+        return call(node.op, x, *node.inputs[1:]).siblings
+    if node.name != "convert_element_type" or not is_op(norm := node.inputs[0], Epilogue | LayerNorm):
+        return None
+    x = _before_widening(norm.inputs[0])
+    return call(norm.op, x, *norm.inputs[1:]) if x and x.dtype == node.output.dtype else None
 
 
 def moments_after_bias(node: Node) -> list[Value] | None:
@@ -182,6 +198,7 @@ def simplest(node: Node) -> None:
 
 
 RULES: list[list[Rule]] = [
+    [narrow_norm],
     [moments_after_bias, batch_norm_after_bias, convolution_of_upsampled, convolution_of_joined],
     [affine_after_bias, bias_after_residual, residual, activation, max_pool],
     [pipeline, measured_on_the_way],

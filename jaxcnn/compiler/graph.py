@@ -206,9 +206,13 @@ class Graph:
         jaxpr = getattr(program, "jaxpr", program)
         graph = cls([Value.like(var.aval) for var in jaxpr.invars], [], [])
         inline = not (keep_lone_jit and len(jaxpr.eqns) == 1)
-        graph.outputs = graph._read(program, graph.inputs, source_info_util.new_name_stack(), {}, inline)
-        graph._tidy()
+        graph.outputs = graph.read(program, graph.inputs, inline)
+        graph.tidy()
         return graph
+
+    def read(self, program: Any, args: Sequence[Value], inline: bool = True) -> list[Value]:
+        """Add a jaxpr's nodes, and return its results for these arguments."""
+        return self._read(program, args, source_info_util.new_name_stack(), {}, inline)
 
     def _read(
         self, program: Any, args: Sequence[Value], outer: Any, seen: dict[Any, Node], inline: bool = True
@@ -256,14 +260,14 @@ class Graph:
                 made.equation, made.scope = node.equation, node.scope
                 needed.update(value.node for value in made.inputs)
             needed.update(value.node for value in (node.inputs if results is node.outputs else results))
-        self._tidy()
+        self.tidy()
 
     def add_outputs(self, values: Iterable[Value]) -> None:
         """Return these too."""
         self.outputs += values
-        self._tidy()
+        self.tidy()
 
-    def _tidy(self) -> None:
+    def tidy(self) -> None:
         """Drop what nothing needs, and count the uses of the rest."""
         self.outputs = [value.current() for value in self.outputs]
         effects = [node for node in self.nodes if node.has_effects]
@@ -327,6 +331,6 @@ def _is_static(type: Any) -> bool:
     return not is_explicit and all(isinstance(size, int) for size in getattr(type, "shape", ()))
 
 
-def is_op(value: Value, kind: type = Op) -> bool:
+def is_op(value: Value, kind: Any = Op) -> bool:
     """Whether it is the result of such an op, and only one node reads it, so that the two may become one."""
     return isinstance(value.op, kind) and value.uses == 1

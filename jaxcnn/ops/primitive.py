@@ -190,15 +190,22 @@ def op_of(equation: JaxprEqn) -> Op | None:
     return equation.params["op"] if is_ours else None
 
 
-def kernel_program(op: Op, types: Sequence[Any], results: Sequence[Any]) -> Any:
-    """What an op runs on the CPU for arrays of these shapes and dtypes, if that is its kernel."""
+def kernel_program(op: Op, types: Sequence[Any], results: Sequence[Any], ahead: bool = False) -> Any:
+    """What an op runs on the CPU for arrays of these shapes and dtypes, if that is its kernel.
+
+    If `ahead`, packing weights is a step of its own.
+    """
     if chosen_backend() != "kernels" or not kernels.accept([*types, *results]):
         return None
-    return jax.make_jaxpr(op.kernel)(*(jax.ShapeDtypeStruct(t.shape, _for_kernels(t.dtype)) for t in types))
+    with kernels.packing_ahead(ahead):
+        return jax.make_jaxpr(lambda *args: _run_kernel(op, results, *args))(
+            *(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types)
+        )
 
 
-def _for_kernels(dtype: Any) -> Any:
-    return dtype if dtype == jnp.bfloat16 else jnp.float32
+def _run_kernel(op: Op, results: Sequence[Any], *args: Array) -> Arrays:
+    arrays = op.kernel(*(arg if arg.dtype == jnp.bfloat16 else arg.astype(jnp.float32) for arg in args))
+    return [array.astype(t.dtype) for array, t in zip(arrays, results, strict=True)]
 
 
 @_primitive.def_impl
@@ -255,11 +262,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backend: str) 
 
 
 def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backend: str) -> Any:
-    def run_kernel(*args: Array) -> Arrays:
-        results = op.kernel(*(arg.astype(_for_kernels(arg.dtype)) for arg in args))
-        return [result.astype(t.dtype) for result, t in zip(results, result_types, strict=True)]
-
     result_types: Sequence[Any] = ctx.avals_out
+    run_kernel = functools.partial(_run_kernel, op, result_types)
     # An exported program has to run without jaxcnn.
     wanted = backend == "kernels" and not ctx.module_context.lowering_parameters.for_export
     use_kernel = wanted and kernels.accept([*ctx.avals_in, *result_types])

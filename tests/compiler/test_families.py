@@ -8,7 +8,7 @@ from jaxcnn import models
 from tests.compiler.common import calls
 from tests.models.test_registry import SMALL
 
-SMALL_SUMS = "add_rows", "combine", "overlap"  # whether these are needed depends on the CPU's vectors
+SMALL_SUMS = "add_rows", "combine", "col2im"  # whether these are needed depends on the CPU's vectors
 # The convolution kernel's calls and all others': in inference, and in the gradient by the weights.
 CALLS = {
     "alexnet": [7, 3, 12, 18],

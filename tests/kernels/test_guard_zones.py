@@ -1,20 +1,27 @@
 """Every kernel against a float64 NumPy oracle, over random shapes, between guard zones."""
 
-import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxcnn.kernels.conv import costs
 from jaxcnn.kernels.conv.records import COL2IM, WINOGRAD
 from jaxcnn.window import Window
-
-many = settings(max_examples=10 * settings.default.max_examples)
-channel_counts = st.integers(1, 20) | st.sampled_from([24, 32, 33, 64, 65, 100, 130])
+from tests.kernels.oracle import (
+    assert_close,
+    assert_sums,
+    channel_counts,
+    convolutions,
+    many,
+    normal,
+    pad,
+    preferring,
+    taps,
+    unpad,
+    windows,
+)
 
 SLOPE = 0.2
 ACTIVATIONS = {
@@ -31,68 +38,19 @@ ACTIVATIONS = {
 }
 
 
-def preferring(method):
-    return mock.patch.object(costs, "of_method", lambda work: work.method != method)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def assert_close(actual, expected):
-    assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() <= 2e-5 * np.abs(expected).max()
-
-
-@st.composite
-def windows(draw):
-    rank = draw(st.sampled_from([1, 2, 2, 2, 3]))
-    axes = []
-    for _ in range(rank):
-        size, stride, dilation = (draw(st.integers(1, most)) for most in (7 - rank, 3, 2))
-        padding = draw(st.tuples(st.integers(0, 3), st.integers(0, 3)))
-        least = max((size - 1) * dilation + 1 - sum(padding), 1)
-        axes.append(
-            (draw(st.integers(least, least + [600, 30, 5][rank - 1])), size, stride, dilation, padding)
-        )
-    return Window(*zip(*axes, strict=True))
-
-
-def taps(window):
-    """Each tap's index, and the cells of the padded input that it meets."""
-    for tap in itertools.product(*map(range, window.size)):
-        axes = zip(tap, window.dilation, window.stride, window.output, strict=True)
-        yield tap, (slice(None), *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
-
-
-def pad(x, window, fill=0.0):
-    return np.pad(x.astype(np.float64), [(0, 0), *window.padding, (0, 0)], constant_values=fill)
-
-
-def unpad(x, window):
-    axes = zip(window.padding, window.input, strict=True)
-    return x[(slice(None), *(slice(low, low + n) for (low, _), n in axes))]
-
-
 def check_convolution(between_guards, window, batch, groups, inputs, outputs, mean=0.0):
     x, w = (
         normal(batch, *window.input, groups * inputs) + mean,
         normal(*window.size, inputs, groups * outputs),
     )
     dy = normal(batch, *window.output, groups * outputs)
-    padded = pad(x, window)
-    y, dx, dw = np.zeros(dy.shape), np.zeros(padded.shape), np.zeros(w.shape)
-    for (tap, cells), g in itertools.product(taps(window), range(groups)):
-        i, o = slice(g * inputs, (g + 1) * inputs), slice(g * outputs, (g + 1) * outputs)
-        y[..., o] += padded[cells][..., i] @ w[tap][:, o]
-        dx[cells][..., i] += dy[..., o] @ w[tap][:, o].T.astype(np.float64)
-        dw[tap][:, o] = padded[cells][..., i].reshape(-1, inputs).T @ dy[..., o].reshape(-1, outputs)
+    y, dx, dw = convolutions(x, w, dy, window, groups)
     centre, gain, bias = normal(3, groups * outputs)
     with between_guards() as kernels:
         assert_close(*kernels.conv_forward(x, w, window, groups), y)
         plain, zero = kernels.conv_input_grad(dy, w, window, groups)
         assert zero == 0
-        assert_close(plain, unpad(dx, window))
+        assert_close(plain, dx)
         assert_close(kernels.conv_kernel_grad(x, dy, window, groups), dw)
         fused = kernels.conv_forward(
             x, w, window, groups, after=kernels.Epilogue(centre, gain, bias, dy, "identity")
@@ -102,7 +60,7 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
         spread, *moments = kernels.conv_forward(
             dy, w, window, groups, transposed=True, after=shift, measure=True
         )
-        assert_close(spread, (unpad(dx, window) - shift.mean) * shift.gain + shift.bias + x)
+        assert_close(spread, (dx - shift.mean) * shift.gain + shift.bias + x)
         assert_close(moments[2], spread.reshape(-1, groups * inputs).var(0, np.float64))
 
         # With an epilogue before it, each kernel gives the bits of the separate passes.
@@ -121,12 +79,6 @@ def check_convolution(between_guards, window, batch, groups, inputs, outputs, me
         separate = kernels.activation_grad(x, plain, before)
         np.testing.assert_array_equal(inner, separate[0])
         assert_sums(sums, inner, x - before.mean)
-
-
-def assert_sums(sums, cotangent, weights):
-    for found, terms in zip(sums, [cotangent, cotangent * weights], strict=True):
-        terms = np.asarray(terms, np.float64).reshape(-1, terms.shape[-1])
-        assert (np.abs(found - terms.sum(0)) <= 2e-5 * np.linalg.norm(terms, axis=0).max()).all()
 
 
 @many

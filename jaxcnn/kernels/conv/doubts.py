@@ -1,7 +1,7 @@
 """Where Winograd's method cannot be trusted.
 
 Its rounding errors follow the magnitude of a whole patch, and a NaN spoils the whole square. The windows of
-each quarter of a square have a 2×2 block of the patch in common. So the quarter is in doubt if that block is
+each quarter of a square have a 2×2 block of the patch in common. So the square is in doubt if such a block is
 tiny beside the patch: next to a value that means "no data", say, or in a black region.
 """
 
@@ -41,7 +41,7 @@ def exceeds(patch: Vector, block: Vector) -> int:
 
 @inline
 def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> int:
-    """The quarters of a patch's square that are in doubt."""
+    """The quarters of a patch's square whose block is tiny."""
     rim = a = b = c = d = splat(0)
     for j in range(0, channels, LANES):
         cell, real = patch + j, first_lanes(channels - j)
@@ -73,8 +73,8 @@ def targets_in(plan: Plan, scratch: Floats) -> Ints:
 
 
 @routine
-def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: int, whole: bool) -> int:
-    """Fill those two tables, and return their length. If `whole`, a doubt holds for a `WHOLE` square."""
+def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: int) -> int:
+    """Fill those two tables, and return their length. Doubts about pixels past the edge are dropped."""
     view, doubts, count = plan.target, as_ints(scratch + plan.doubts), 0
     sources, targets = sources_in(plan, scratch), targets_in(plan, scratch)
     across, down = view.width.cells // SQUARE, view.height.cells // SQUARE
@@ -85,14 +85,11 @@ def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: 
         top, left = patch // across * SQUARE, patch % across * SQUARE
         height, width = min(rows - top % (down * SQUARE), SQUARE), min(columns - left, SQUARE)
         doubts[patch] &= (WHOLE if height > 2 else 0b0011) & (WHOLE if width > 2 else 0b0101)  # that exist
-        if whole and doubts[patch]:
-            doubts[patch] = WHOLE
         for i in range(height if doubts[patch] else 0):
             for j in range(width):
-                if doubts[patch] >> (i // 2 * 2 + j // 2) & 1:
-                    sources[count] = corners[patch] + (i * plan.source.width.cells + j) * plan.pitch
-                    targets[count] = ((top + i) * view.width.cells + left + j) * plan.columns
-                    count += 1
+                sources[count] = corners[patch] + (i * plan.source.width.cells + j) * plan.pitch
+                targets[count] = ((top + i) * view.width.cells + left + j) * plan.columns
+                count += 1
     for i in range(SPARE_ROWS):
         sources[count + i] = 0
     return count

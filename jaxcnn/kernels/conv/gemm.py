@@ -77,7 +77,7 @@ def multiply(
                     for v in range(0, vectors * LANES, LANES):
                         total = sparse_sum(a + rows[i], taps + k, count, panel + v, b_pitch, mode)
                         cell = c + (i * c_pitch + j + v)
-                        store(cell, total + load(cell) if accumulate + k else total)
+                        store(cell, total + load(cell) if accumulate + k else total, columns - j - v)
                 continue
             # Between strips, ask for about what memory can deliver.
             strip = STRIP_ROWS[vectors - 1] * (1 if count * vectors >= 128 else 4)

@@ -57,7 +57,7 @@ def _shared(
     """For tasks that read this many `floats` of each cell, between arrays of these `channels`."""
     source, target = map(tiles.view, work.reaches, channels)
     pitch = spread(columns if work.method == DEPTHWISE else floats)
-    copy_size, positions = math.prod(source.cells) * pitch, math.prod(tiles.shape)
+    copy_size, patches = math.prod(source.cells) * pitch, math.prod(tiles.shape) * (work.method == WINOGRAD)
     return Plan(
         source, target, tiles.last(), tiles.total, work.method,
         mode=LANEWISE if work.method == DEPTHWISE else PAIRS if work.pairs else BROADCAST,
@@ -69,7 +69,7 @@ def _shared(
         pitch=pitch,
         copy=scratch.take(copy_size + SPARE_ROWS * pitch + LANES),
         copy_size=copy_size,
-        doubts=scratch.take((work.method == WINOGRAD) * (positions + 2 * (SQUARE**2 * positions + SPARE_ROWS))),
+        doubts=scratch.take(patches + 2 * (SQUARE**2 * patches + SPARE_ROWS)),
         **places,
     )  # fmt: skip
 
@@ -136,7 +136,7 @@ def convolution(work: Work, before: Steps, after: Steps) -> Planned:
         columns=columns,
         floats=round_up(work.floats, LANES) if is_winograd else work.floats,
         staging=scratch.take(LANES * LANES),
-        sums=scratch.take((math.prod(tiles.shape) * (SQUARE**2 if is_winograd else 1) + SPARE_ROWS) * columns),
+        sums=scratch.take(((SQUARE**2 * patches or math.prod(tiles.shape)) + SPARE_ROWS) * columns),
         panels=scratch.take(0 if problem.is_packed else slab_size + (len(slabs) - 1) * slab_step),
         panel_size=panel_size,
         patches=_points(scratch, patches, slab_inputs) if is_winograd else Points(),

@@ -1,4 +1,4 @@
-"""A queue of memory that a task will need soon. The product fetches it bit by bit, so nothing waits for it."""
+"""A queue of memory that a task will need soon. The product fetches it bit by bit, in passing."""
 
 from jaxcnn.kernels.conv.tiles import Axis, View, line_at, start
 from jaxcnn.kernels.simd.memory import Floats, Maps, Words, address_of, at, inline, item_size, routine

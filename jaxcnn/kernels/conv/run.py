@@ -23,9 +23,9 @@ _ahead = contextvars.ContextVar("weights are packed ahead", default=False)
 
 
 @contextlib.contextmanager
-def packing_ahead() -> Iterator[None]:
+def packing_ahead(ahead: bool) -> Iterator[None]:
     """Trace the packing of weights as a call of its own, which the caller will run once for many inputs."""
-    token = _ahead.set(True)
+    token = _ahead.set(ahead)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""The two kernels: one task of a convolution or its gradient by the input, and one of the kernel's gradient."""
+"""One task of a convolution or of its gradient by the input, and one of that by the kernel."""
 
 from jaxcnn.kernels.conv import direct, winograd
 from jaxcnn.kernels.conv.expansion import pack_expansion
@@ -123,7 +123,7 @@ def convolve(
                 expect_slab(queue, plan, slabs, taps, weights + columns * plan.weights.output_step, columns)
         if shared.method == WINOGRAD:
             winograd.add_slab(
-                plan, scratch, tile, slab, corners, rows, depths, taps, weights, panels, columns
+                plan, scratch, tile, slab, corners, rows, depths, taps, weights, panels, columns, mode
             )
         else:
             positions = positions_in(tile, shared.sizes)

@@ -61,10 +61,11 @@ def multiply_points(
     columns: int,
     accumulate: bool,
 ) -> None:
+    pitch = min(PANEL, plan.columns)
     for point in range(POINTS):
         multiply(
             scratch + (plan.patches.start + point * plan.patches.point_step + shift), rows, row_count,
-            depths, depth, panels + point * (plan.panel_size // POINTS), plan.panel_size, min(PANEL, plan.columns),
+            depths, depth, panels + point * (plan.panel_size // POINTS), plan.panel_size, pitch,
             scratch + (plan.products.start + point * plan.products.point_step), plan.products.row_step,
             columns, accumulate, BROADCAST, queue_in(scratch),
         )  # fmt: skip
@@ -90,6 +91,7 @@ def add_slab(
     weights: Maps,
     panels: Floats,
     columns: int,
+    mode: int,
 ) -> None:
     """From the tile's copy to its sums, by way of the 36 points."""
     shared, inputs = plan.shared, slab[INPUTS]
@@ -107,7 +109,7 @@ def add_slab(
         for j in range(0, columns, LANES):
             points_to_square(points + j, SIDE * step, step, square + j, line, pitch)
 
-    count, adds = list_pixels(shared, scratch, tile, corners, patches, False), 0
+    count, adds = list_pixels(shared, scratch, tile, corners, patches), 0
     while count:  # back through the slabs of this phase
         plain, inputs, width = scratch + shared.plain, slab[INPUTS], min(PANEL, pitch)
         pack_taps(plan, scratch, slab, taps, weights, columns, plain, 9 * inputs * width)
@@ -116,7 +118,7 @@ def add_slab(
                 copy, sources_in(shared, scratch), count,
                 depths + ((slab[FIRST_TAP] + tap) * shared.inputs + slab[FIRST_INPUT]), inputs,
                 plain + tap * inputs * width, 9 * inputs * width, width,
-                products, pitch, columns, adds + tap, BROADCAST, queue_in(scratch),
+                products, pitch, columns, adds + tap, mode, queue_in(scratch),
             )  # fmt: skip
         if not slab[ADDS]:
             break
@@ -150,7 +152,7 @@ def add_tile(
     panels, pitch, step = scratch + shared.panels, min(PANEL, shared.columns), shared.panel_size // POINTS
     gather(shared, scratch, y, shared.target, tile, columns, cotangents, shared.columns, scratch, 0)
     transform_patches(shared, scratch, copy, corners, patches, inputs, False)
-    count = list_pixels(shared, scratch, tile, corners, patches, True)
+    count = list_pixels(shared, scratch, tile, corners, patches)
     line = shared.target.width.cells * shared.columns
     for patch in range(patches):
         square = cotangents + square_at(shared, patch)
