@@ -3,11 +3,13 @@
 An op's kernel is traced and cut in two. One part runs now, and its results join the program's constants.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +31,7 @@ _VIEWS = {
     "squeeze",
     "transpose",
 }
+_is_off = contextvars.ContextVar("nothing is precomputed", default=False)
 _by_content: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
 
 
@@ -72,6 +75,16 @@ class Precomputed(Op):
         return self.op.vmap(self._own(args), mapped[: len(self.fixed)])
 
 
+@contextlib.contextmanager
+def without_precomputing() -> Iterator[None]:
+    """For a program that is traced to be read, and not to be run."""
+    token = _is_off.set(True)
+    try:
+        yield
+    finally:
+        _is_off.reset(token)
+
+
 def precompute(graph: Graph) -> None:
     """Rewrite a graph in place, if it is being compiled and not just run."""
     known, wanted = set[Value](), list[Value]()
@@ -89,7 +102,7 @@ def precompute(graph: Graph) -> None:
             tuple(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in part)
             for part in (node.inputs, node.outputs)
         ]
-        if not _is_compiling() or (parts := _split(node.op, fixed, *types)) is None:
+        if _is_off.get() or not _is_compiling() or (parts := _split(node.op, fixed, *types)) is None:
             return
         first, rest = parts
         early = Node(first.evaluate, selected(fixed, node.inputs), {})
@@ -123,17 +136,20 @@ def _split(op: Op, fixed: tuple[bool, ...], types: Any, results: Any) -> tuple[G
         return None
     whole = Graph.of(program)
     whole.rewrite([_kernel_of])
-    varying = set(whole.inputs) - set(selected(fixed, whole.inputs))
-    late = []
+    sources = selected(fixed, whole.inputs)
+    varying, early = set(whole.inputs) - set(sources), set(sources)
     for node in whole.nodes:
         if varying.intersection(node.inputs):
             varying.update(node.outputs)
-            late.append(node)
-    read = dict.fromkeys(value for node in late for value in node.inputs)
-    handed = [value for value in read if value not in varying and value.constant is None]
-    inputs = [Value.like(value) if value in handed else value for value in whole.inputs]
-    first = Graph(selected(fixed, whole.inputs), handed, ancestors(handed))
-    return (first, Graph([*inputs, *handed], whole.outputs, late)) if handed else None
+        elif early.intersection(node.inputs):
+            early.update(node.outputs)
+    late = ancestors(whole.outputs, lambda node: node.output not in early)
+    read = dict.fromkeys([*(value for node in late for value in node.inputs), *whole.outputs])
+    handed = [value for value in read if value in early]
+    if not any(value.node for value in handed):
+        return None
+    inputs = [Value.like(value) if value in early else value for value in whole.inputs]
+    return Graph(sources, handed, ancestors(handed)), Graph([*inputs, *handed], whole.outputs, late)
 
 
 def _kernel_of(node: Node) -> list[Value] | None:

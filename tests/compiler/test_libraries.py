@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen
 
 import jaxcnn
 from benchmarks import libraries
@@ -65,3 +66,19 @@ def check_results(apply, params, state, x, tolerance=1e-4):
 @pytest.mark.parametrize("name", ["Flax", "Equinox"])
 def test_library(name):
     check_library(name)
+
+
+def test_flax_in_bfloat16_needs_no_conversion_between_its_layers():
+    def network(module, x):
+        x = linen.Conv(8, (3, 3), dtype=x.dtype)(x)
+        x = linen.Conv(8, (3, 3), dtype=x.dtype)(linen.relu(linen.BatchNorm(False, dtype=x.dtype)(x)))
+        return linen.LayerNorm(dtype=x.dtype)(x)
+
+    model, x = type("Network", (linen.Module,), {"__call__": linen.compact(network)})(), X.astype(jnp.bfloat16)
+    variables = quick_jit(model.init)(KEY, x)
+
+    def apply(variables, x):
+        return model.apply(variables, x, mutable=["batch_stats"])[0]
+
+    assert steps(apply, variables, x) == steps(apply, variables, X)
+    assert_close(quick_jit(jaxcnn.accelerate(apply))(variables, x), quick_jit(apply)(variables, X), 2**-5)

@@ -134,11 +134,13 @@ def test_training_stores_no_activation_between_two_convolutions():
     assert len(stored) == 2  # the input, and the first convolution's output
 
 
-def test_bfloat16_is_rounded_at_the_ends_on_the_cpu_and_kept_for_accelerators():
+def test_bfloat16_is_stored_on_the_cpu_and_kept_for_accelerators():
     model, x = nn.Sequential(CONV, NORM, nn.ReLU(), CONV), X.astype(jnp.bfloat16)
-    arrays = model.init(jax.random.key(0), X)
-    apply = jax.jit(lambda x: model.apply(*arrays, x, train=True)[0])
-    if jax.default_backend() == "cpu":
-        np.testing.assert_array_equal(apply(x), apply(x.astype(np.float32)).astype(jnp.bfloat16))
+    params, state = model.init(jax.random.key(0), X)
+    apply = jax.jit(lambda x: model.apply(params, state, x, train=True)[0])
+    exact = apply(x.astype(np.float32))
+    assert 0 < np.linalg.norm(apply(x).astype(np.float32) - exact) < 2**-7 * np.linalg.norm(exact)
+    _, pull_back = jax.vjp(lambda params: model.apply(params, state, x, train=True)[0], params)
+    assert {array.dtype.name for array in jax.tree.leaves(pull_back) if array.shape == X.shape} == {"bfloat16"}
     lines = apply.trace(x).lower(lowering_platforms=("cuda",)).as_text().splitlines()
     assert {line.rsplit("x", 1)[1] for line in lines if "stablehlo.convolution" in line} == {"bf16>"}

@@ -201,10 +201,13 @@ def merge(totals: Floats, pitch: int, count: int, mean: Vector, square: Vector, 
 
 
 @routine
-def start_moments(origin: Maps, channels: int, totals: Floats, pitch: int) -> None:
-    """Moments are taken about one of the rows, so that a large mean costs no digits."""
+def start_moments(source: Maps, source_pitch: int, rows: int, channels: int, totals: Floats, pitch: int) -> None:
+    """Moments are taken about the rough mean of the first rows, so that a large mean costs no digits."""
     for c in range(0, channels, LANES):
-        store(totals + c, load(origin + c, channels - c), channels - c)
+        first, total = load(source + c, channels - c), splat(0)
+        for row in range(1, rows):
+            total += load(source + (row * source_pitch + c), channels - c) - first
+        store(totals + c, first + total * (1 / rows), channels - c)
         for row in range(1, MOMENTS):
             store(totals + (row * pitch + c), splat(0), channels - c)
 
@@ -225,12 +228,13 @@ def measure_rows(
     distance, pitch, bypass = 2 * ahead(source_pitch), steps.channels, steps.bypass
     writes = not (steps.affine or steps.discard)
     if not seen:
-        start_moments(source, channels, totals, pitch)
+        start_moments(source, source_pitch, min(rows, 2 * BLOCK), channels, totals, pitch)
     for first in range(0, rows, 2 * BLOCK):
         height = min(2 * BLOCK, rows - first)
         for c in range(0, channels, LANES):
             count, total, square = channels - c, splat(0), splat(0)
-            anchor = rounded(target, load(source + (first * source_pitch + c), count))
+            origin = load(totals + c, count)
+            anchor = origin + load(totals + (pitch + c), count)  # the mean so far
             for row in range(first, first + height):
                 prefetch(source + (row * source_pitch + c + distance))
                 value = load(source + (row * source_pitch + c), count)
@@ -240,8 +244,9 @@ def measure_rows(
                 total += deviation
                 square += deviation * deviation
             mean = total * (1 / height)
-            origin = load(totals + c, count)
-            merge(totals + c, pitch, count, anchor - origin + mean, square - total * mean, splat(height))
+            square -= total * mean
+            square = where(square < 0.0, 0.0, square)  # by rounding
+            merge(totals + c, pitch, count, anchor - origin + mean, square, splat(height))
 
 
 @routine
