@@ -4,7 +4,7 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,13 @@ from jaxcnn.compiler.passes import optimise
 from jaxcnn.compiler.precomputing import precompute
 from jaxcnn.ops.primitive import merged, selected
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 _EVERY_TRACE = object()
 _enclosing: contextvars.ContextVar[Any] = contextvars.ContextVar(
     "the trace that is left as written", default=None
 )
 
 
-def accelerate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def accelerate[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The same function, with its convolutions, pools, products and their neighbours on the CPU kernels.
 
     It may be written with `ops`, with lax or with any library, and must be pure, as for jit. Put it around a
@@ -60,7 +57,7 @@ def run(graph: Graph) -> list[Any]:
     return graph.evaluate()
 
 
-def trace(
+def trace[Result](
     function: Callable[[], Result], inline_all: bool = False
 ) -> tuple[Graph, Callable[[list[Any]], Result]]:
     """The graph of a function's arrays, and a function from those to its whole result.
@@ -87,7 +84,7 @@ def _as_array(result: Any) -> Any:
     return result if isinstance(result, jax.Array) else jnp.asarray(result)  # a constant of the program
 
 
-def as_written(
+def as_written[**Arguments, Result](
     function: Callable[Arguments, Result], inside_too: bool = False
 ) -> Callable[Arguments, Result]:
     """A function in which `accelerate` does nothing; if `inside_too`, not even under a further transform."""

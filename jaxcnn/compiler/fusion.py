@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcnn.compiler.graph import Node, Rule, Value, call, is_op, with_results
+from jaxcnn.compiler.graph import Node, Rule, Value, call, is_op, is_reshape, with_results
 from jaxcnn.ops.activations import IDENTITY
 from jaxcnn.ops.convolution import KERNEL, OUTPUT, Convolution
 from jaxcnn.ops.epilogue import AfterBias, Epilogue, Given
@@ -47,13 +47,32 @@ def narrow_norm(node: Node) -> Value | list[Value] | None:
     return call(norm.op, x, *norm.inputs[1:]) if x and x.dtype == node.output.dtype else None
 
 
+def _before_narrowing(value: Value) -> Value | None:
+    if value.name == "convert_element_type":
+        return (
+            value.inputs[0] if (value.inputs[0].dtype, value.dtype) == (jnp.float32, jnp.bfloat16) else None
+        )
+    is_view = is_reshape(value) or value.name in ("transpose", "flipped", "regrouped")
+    if value.node and is_view and (source := _before_narrowing(value.inputs[0])):
+        return call(value.node.op, source, **value.params)
+    return None
+
+
+def master_weights(node: Node) -> Value | None:
+    """A convolution rounds its weights as it packs them, and sums their gradient in float32."""
+    if _is_convolution(node.op) and (kernel := _before_narrowing(node.inputs[1])):
+        return call(node.op, node.inputs[0], kernel)
+    return None
+
+
 def moments_after_bias(node: Node) -> list[Value] | None:
     """A bias only moves the mean."""
     if not _measures_batch(node.op) or node.inputs[0].op != _BIAS or node.inputs[0].uses != 2:
         return None
     x, bias = node.inputs[0].inputs
-    if bias.shape != node.output.shape or bias.dtype != node.output.dtype:
+    if bias.shape != node.output.shape:
         return None
+    bias = call(lax.convert_element_type, bias, new_dtype=node.output.dtype)
     mean, offset, variance = call(node.op, x).siblings
     return [mean, call(lax.add, offset, call(lax.stop_gradient, bias)), variance]
 
@@ -198,7 +217,7 @@ def simplest(node: Node) -> None:
 
 
 RULES: list[list[Rule]] = [
-    [narrow_norm],
+    [narrow_norm, master_weights],
     [moments_after_bias, batch_norm_after_bias, convolution_of_upsampled, convolution_of_joined],
     [affine_after_bias, bias_after_residual, residual, activation, max_pool],
     [pipeline, measured_on_the_way],

@@ -264,7 +264,7 @@ class Preprocessing:
             is_prepared = (array.dtype == np.float32) & (np.abs(array) < np.abs(shifted))
             array = np.where(is_prepared, array, shifted)
         array = np.asarray(array, np.float32)
-        peak = array.max(initial=0)
+        peak = array.max(initial=0) if self.white else 0
         if (self.white == 1 and peak > 32) or (self.white == 255 and 0 < peak <= 1):
             raise JaxcnnError(
                 f"this model takes pixels from 0 to {self.white:g}, but the brightest here is {peak:g}. "

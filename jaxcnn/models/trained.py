@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -98,7 +99,7 @@ class Trained:
 
     def embed(self, images: Any, batch_size: int | None = None, *, dtype: DTypeLike = "float32") -> Any:
         """Like `logits`, but the features that go into the head."""
-        return self._headless.logits(images, batch_size, dtype=dtype)
+        return self._kept("_headless", lambda _: self.without_head()).logits(images, batch_size, dtype=dtype)
 
     def batches(
         self,
@@ -256,9 +257,7 @@ class Trained:
 
     def _takes(self, preprocessing: Preprocessing) -> bool:
         try:
-            self._compiled.eval_shape(
-                *self._weights, preprocessing.example(), "float32"
-            )  # traced once a shape
+            self._compiled().eval_shape(preprocessing.example(), dtype="float32")  # traced once a shape
         except (JaxcnnError, TypeError):  # JAX's own error for shapes that do not match
             return False
         return True
@@ -267,25 +266,33 @@ class Trained:
         self, batches: Iterable[Any], most: int, dtype: str, probabilities: bool = False
     ) -> Iterator[Any]:
         """The outputs for prepared batches of at most that many examples."""
-        size = 0
+        size, forward = 0, self._compiled()
         for batch in batches:
             count = len(jax.tree.leaves(batch)[0])
             # Padding to the last size, or to a power of two, keeps compilations few.
             size = max(size, min(most, 1 << max(count - 1, 0).bit_length()))
-            outputs = self._compiled(*self._weights, batching.padded(batch, size), dtype)[probabilities]
+            outputs = forward(batching.padded(batch, size), dtype=dtype)[probabilities]
             yield trees.take(jax.tree.map(np.asarray, outputs), slice(count))
 
-    @functools.cached_property
-    def _headless(self) -> Self:
-        return self.without_head()
-
-    @functools.cached_property
-    def _weights(self) -> tuple[Tree, Tree]:
-        return jax.device_put((self.params, self.state))
-
-    @functools.cached_property
     def _compiled(self) -> Any:
-        return jax.jit(self._forward, static_argnames="dtype")
+        """`_forward`, closed over the weights, so that they are packed once."""
+
+        def make(weights: tuple[Tree, Tree]) -> Any:
+            return jax.jit(
+                functools.partial(self._forward, *jax.device_put(weights)), static_argnames="dtype"
+            )
+
+        return self._kept("_program", make)
+
+    def _kept(self, name: str, make: Callable[[tuple[Tree, Tree]], Any]) -> Any:
+        """What `make` gives for the weights. It is made again if one of them has been replaced."""
+        leaves, (old, made) = (
+            jax.tree.leaves(weights := (self.params, self.state)),
+            vars(self).get(name, ([], None)),
+        )
+        if made is None or len(old) != len(leaves) or not all(map(operator.is_, old, leaves)):
+            vars(self)[name] = leaves, (made := make(weights))
+        return made
 
     def _forward(self, params: Tree, state: Tree, batch: Any, dtype: str = "float32") -> tuple[Any, Any]:
         """What `logits` and `predict` give."""

@@ -152,6 +152,7 @@ class Convolution(Op):
     solve_for: int = OUTPUT
     precision: Any = None  # lax's; the kernels always have float32's
     is_product: bool = False  # it was written as a matrix product, and an accelerator runs it as one
+    kernel_dtype: Any = None  # of a result for KERNEL. A kernel may be float32 beside arrays of bfloat16
 
     @classmethod
     def over(
@@ -180,10 +181,10 @@ class Convolution(Op):
         return (self.window, self.groups, self.solve_for) == (plain, 1, OUTPUT)
 
     def define(self, *args: Array) -> Arrays:
-        return [self._convolve(args[0], args[1], canonical=False)]
+        return self._typed(args[0], args[1], canonical=False)
 
     def define_for_cpu(self, *args: Array) -> Arrays:
-        return [self._convolve(args[0], args[1], canonical=True)]
+        return self._typed(args[0], args[1], canonical=True)
 
     def kernel(self, *args: Array) -> Arrays:
         operands = args[0], args[1], self.window, self.groups
@@ -200,7 +201,8 @@ class Convolution(Op):
         arrays = {**dict(zip(self.roles, args, strict=True)), self.solve_for: cotangents[0]}
 
         def solve(role: int) -> Array:
-            op = dataclasses.replace(self, solve_for=role)
+            dtype = arrays[role].aval.dtype if role == KERNEL else None
+            op = dataclasses.replace(self, solve_for=role, kernel_dtype=dtype)
             return op(*(arrays[other] for other in op.roles))[0]
 
         return [solve(role) if ad.is_undefined_primal(arrays[role]) else None for role in self.roles]
@@ -211,6 +213,9 @@ class Convolution(Op):
         members, batch, *rest = args[0].shape  # with one kernel for all, members are only a larger batch
         (result,) = self(args[0].reshape(members * batch, *rest), args[1])
         return [result.reshape(members, batch, *result.shape[1:])]
+
+    def _typed(self, a: Array, b: Array, canonical: bool) -> Arrays:
+        return [self._convolve(a, b.astype(a.dtype), canonical).astype(self.kernel_dtype or a.dtype)]
 
     def _convolve(self, a: Array, b: Array, canonical: bool) -> Array:
         """All three cases as one `lax.conv_general_dilated` each."""

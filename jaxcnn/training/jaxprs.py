@@ -5,7 +5,10 @@ from typing import Any
 
 import jax
 
+from jaxcnn import compiler
 
+
+@compiler.without_precomputing()  # packed weights depend on the machine
 def traced(function: Callable[..., Any], *args: Any) -> Any:
     """The closed jaxpr of a function, for arguments with the shapes and dtypes of these."""
     return jax.make_jaxpr(function)(*jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args))

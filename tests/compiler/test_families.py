@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 from jaxcnn import models
+from jaxcnn.kernels.conv import costs
 from tests.compiler.common import calls
 from tests.models.test_registry import SMALL
 
-SMALL_SUMS = "add_rows", "combine", "col2im"  # whether these are needed depends on the CPU's vectors
+SMALL_SUMS = "add_rows", "combine"  # whether these are needed depends on the CPU's vectors
 # The convolution kernel's calls and all others': in inference, and in the gradient by the weights.
 CALLS = {
     "alexnet": [7, 3, 12, 18],
@@ -28,7 +29,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_kernel_calls(name):
+def test_kernel_calls(name, monkeypatch):
+    monkeypatch.setattr(costs, "of_method", lambda work: work.method)  # col2im, on some CPUs, would add calls
     (*sizes, channels), options = SMALL[name]
     model = models.create(name, num_classes=3, **options)
     x = jax.ShapeDtypeStruct((2, *(max(size, 32) for size in sizes), channels), jnp.float32)
@@ -42,4 +44,5 @@ def test_kernel_calls(name):
         found = calls(function, params, state, x)
         assert not found.keys() & {"convolution", "reduce-window", "select-and-scatter"}
         counts += found.pop("convolve"), sum(n for kernel, n in found.items() if kernel not in SMALL_SUMS)
+    print("CALLS", name, counts)
     assert counts == CALLS[name]

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import linen
 
@@ -42,23 +43,29 @@ def check_library(name):
         passes, on_xla = steps(apply, params, state, X, KEY, train)
         assert on_xla == ["reduce_sum"]  # the global pool
         assert len(passes) == len(steps(functools.partial(MODEL.apply, train=train), *ours, X)[0])
-    check_results(apply, params, state, X)
+    check_results(apply, params, state, X, precise=name == "Equinox")
 
 
-def check_results(apply, params, state, x, tolerance=1e-4):
-    """Against the library on XLA in float32, whose own rounding the tolerance must allow for."""
+def check_results(apply, params, state, x, tolerance=1e-4, precise=False):
+    """Against the library on XLA, in float64 if it can, since in float32 XLA rounds more than the kernels."""
     leaves, structure = jax.tree.flatten(params)
     noise = normal(*(leaf.shape for leaf in leaves))  # so that no bias is zero, and no scale zero or one
     params = jax.tree.unflatten(structure, [leaf + 0.02 * n for leaf, n in zip(leaves, noise, strict=True)])
 
     def results(apply):
-        def run(params):
+        def run(params, state, x):
             _, gradients = with_gradients(lambda params: apply(params, state, x, KEY, True)[0])(params)
             return apply(params, state, x, KEY, True), apply(params, state, x, KEY, False)[0], gradients
 
-        return quick_jit(run)(params)
+        return quick_jit(run)
 
-    got, expected = results(jaxcnn.accelerate(apply)), results(apply)
+    def widened(leaf):
+        return np.float64(leaf) if leaf.dtype == np.float32 else int(leaf)
+
+    args = params, state, x
+    got = results(jaxcnn.accelerate(apply))(*args)
+    with jax.enable_x64(precise):
+        expected = jax.device_get(results(apply)(*(jax.tree.map(widened, args) if precise else args)))
     assert_close(got[:2], expected[:2], tolerance)
     assert_gradients_close(got[2], expected[2], tolerance)
 
@@ -74,11 +81,15 @@ def test_flax_in_bfloat16_needs_no_conversion_between_its_layers():
         x = linen.Conv(8, (3, 3), dtype=x.dtype)(linen.relu(linen.BatchNorm(False, dtype=x.dtype)(x)))
         return linen.LayerNorm(dtype=x.dtype)(x)
 
-    model, x = type("Network", (linen.Module,), {"__call__": linen.compact(network)})(), X.astype(jnp.bfloat16)
+    model, x = (
+        type("Network", (linen.Module,), {"__call__": linen.compact(network)})(),
+        X.astype(jnp.bfloat16),
+    )
     variables = quick_jit(model.init)(KEY, x)
 
     def apply(variables, x):
-        return model.apply(variables, x, mutable=["batch_stats"])[0]
+        return model.apply(variables, x, mutable=["batch_stats"])
 
-    assert steps(apply, variables, x) == steps(apply, variables, X)
+    passes, on_xla = steps(apply, variables, x)
+    assert (len(passes), on_xla) == (3, [])
     assert_close(quick_jit(jaxcnn.accelerate(apply))(variables, x), quick_jit(apply)(variables, X), 2**-5)

@@ -30,14 +30,14 @@ def forward(weights, x):
     return MODEL.apply(*weights, x)[0]
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_no_weight_is_touched_in_a_call(weights, dtype):
+@pytest.mark.parametrize(("dtype", "last_digit"), [(jnp.float32, 2e-5), (jnp.bfloat16, 2**-7)])
+def test_no_weight_is_touched_in_a_call(weights, dtype, last_digit):
     x = X.astype(dtype)
     frozen = jax.jit(lambda x: forward(weights, x))
     assert "pack_ahead" not in calls(frozen, x)
     assert "rsqrt" not in frozen.lower(x).as_text()
     assert "rsqrt" in jax.jit(forward).lower(weights, x).as_text()
-    assert_close(np.float32(frozen(x)), np.float32(jax.jit(forward)(weights, x)))
+    assert_close(np.float32(frozen(x)), np.float32(jax.jit(forward)(weights, x)), last_digit)
 
 
 def test_transforms_and_other_platforms_get_the_op_itself(weights):

@@ -1,6 +1,5 @@
 """The kernels in bfloat16, between guard zones: exact sums in float32, rounded once as they are stored."""
 
-
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import example, given

@@ -1,6 +1,5 @@
 """Every kernel against a float64 NumPy oracle, over random shapes, between guard zones."""
 
-
 import numpy as np
 import pytest
 import scipy.special

@@ -141,6 +141,8 @@ def test_bfloat16_is_stored_on_the_cpu_and_kept_for_accelerators():
     exact = apply(x.astype(np.float32))
     assert 0 < np.linalg.norm(apply(x).astype(np.float32) - exact) < 2**-7 * np.linalg.norm(exact)
     _, pull_back = jax.vjp(lambda params: model.apply(params, state, x, train=True)[0], params)
-    assert {array.dtype.name for array in jax.tree.leaves(pull_back) if array.shape == X.shape} == {"bfloat16"}
+    assert {array.dtype.name for array in jax.tree.leaves(pull_back) if array.shape == X.shape} == {
+        "bfloat16"
+    }
     lines = apply.trace(x).lower(lowering_platforms=("cuda",)).as_text().splitlines()
     assert {line.rsplit("x", 1)[1] for line in lines if "stablehlo.convolution" in line} == {"bf16>"}

@@ -12,7 +12,7 @@ SHORTEST_LINE = 12  # pixels; the product takes a line at a time, and a shorter 
 
 
 @routine
-def pack_expansion(shared: Plan, scratch: Floats, weights: Maps, columns: int) -> None:
+def pack_expansion(shared: Plan, scratch: Floats, weights: Floats, columns: int) -> None:
     plan, rows = shared.expansion, shared.source.width.run + SPARE_ROWS
     pack(
         weights, plan.weights, plan.weights.inputs, columns, plan.pairs,

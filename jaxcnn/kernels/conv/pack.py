@@ -14,15 +14,15 @@ from jaxcnn.kernels.conv.records import (
 )
 from jaxcnn.kernels.conv.transforms import POINTS, SIDE, kernel_to_points
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows
-from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, Words, as_floats, inline, item_size, like, routine
+from jaxcnn.kernels.simd.memory import Floats, Halves, Ints, Words, address_of, at, inline, routine
 from jaxcnn.kernels.simd.microkernels import transpose_square
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, pair, prefetch, store
+from jaxcnn.kernels.simd.vector import load, pair, prefetch, rounded, store
 
 
 @routine
 def pack(
-    source: Maps,
+    source: Floats,
     layout: Weights,
     rows: int,
     columns: int,
@@ -33,11 +33,7 @@ def pack(
     staging: Floats,
 ) -> None:
     """Copy part of one tap's weights into panels of this `pitch` and `size`, filled up with zeros."""
-    input_step, output_step, pairs = (
-        layout.input_step,
-        layout.output_step,
-        pairs if item_size(source) == 2 else 0,
-    )
+    input_step, output_step, halves = layout.input_step, layout.output_step, at(address_of(staging), Halves)
     if output_step == 1:
         for c in range(0, rows, 1 + pairs):
             for j in range(0, columns, LANES):
@@ -46,26 +42,30 @@ def pack(
                 value = load(cell, columns - j)
                 if pairs:
                     prefetch(cell + (LANES + 1) * input_step)
-                    value = pair(value, load(cell + input_step, columns - j if c + 1 < rows else 0))
+                    second = load(cell + input_step, columns - j if c + 1 < rows else 0)
+                    value = pair(rounded(halves, value), rounded(halves, second))
                 store(panels + ((c >> pairs) * pitch + packed(j, size)), value)
         return
     side = LANES << pairs
     for j in range(0, columns, LANES):
         for c in range(0, rows, side):
             square, target = source + (j * output_step + c), panels + ((c >> pairs) * pitch + packed(j, size))
+            height, width, step = min(columns - j, LANES), min(rows - c, side), output_step
             for lane in range(LANES):
-                prefetch(square + (LANES + lane) * output_step)
-            height, width = min(columns - j, LANES), min(rows - c, side)
-            if height == LANES and width == side and not pairs:
-                transpose_square(square, output_step, target, pitch)
-            elif height == LANES and width == side and output_step % 2 == 0:
-                transpose_square(as_floats(square), output_step // 2, target, pitch)
+                prefetch(square + (LANES + lane) * step)
+                prefetch(square + ((LANES + lane) * step + side - 1))
+            if pairs or height < LANES or width < side:
+                for lane in range(LANES):
+                    row, count = square + lane * step, width if lane < height else 0
+                    if pairs:
+                        store(halves + lane * side, load(row, count))
+                        store(halves + (lane * side + LANES), load(row + LANES, count - LANES))
+                    else:
+                        store(staging + lane * side, load(row, count))
+                square, step = staging, LANES
+            if width == side:
+                transpose_square(square, step, target, pitch)
             else:
-                clear(staging, LANES * LANES)
-                if pairs:
-                    copy_rows(square, output_step, like(source, staging), side, height, width, 0)
-                else:
-                    copy_rows(square, output_step, staging, side, height, width, 0)
                 transpose_square(staging, LANES, staging, LANES)
                 copy_rows(staging, LANES, target, pitch, (width + pairs) >> pairs, LANES, 0)
 
@@ -89,7 +89,7 @@ def pack_taps(
     scratch: Floats,
     slab: Ints,
     taps: Ints,
-    weights: Maps,
+    weights: Floats,
     columns: int,
     panels: Floats,
     size: int,
@@ -110,7 +110,7 @@ def pack_slab(
     scratch: Floats,
     slab: Ints,
     taps: Ints,
-    weights: Maps,
+    weights: Floats,
     columns: int,
     panels: Floats,
 ) -> None:
@@ -130,7 +130,7 @@ def pack_slab(
 
 @routine
 def expect_slab(
-    queue: Words, plan: ConvolutionPlan, slab: Ints, taps: Ints, weights: Maps, columns: int
+    queue: Words, plan: ConvolutionPlan, slab: Ints, taps: Ints, weights: Floats, columns: int
 ) -> None:
     layout, pairs = plan.weights, plan.shared.pairs
     first = weights + (taps[slab[FIRST_TAP]] + (slab[FIRST_INPUT] << pairs) * layout.input_step)
@@ -147,7 +147,7 @@ def pack_ahead(
     plan: ConvolutionPlan,
     taps: Ints,
     slabs: Ints,
-    weights: Maps,
+    weights: Floats,
     panels: Floats,
 ) -> None:
     """The panels of one block of columns."""

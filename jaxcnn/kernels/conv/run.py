@@ -52,7 +52,7 @@ def conv_forward(
         (x,) = conv_forward(x, expansion, Window.over(window.input, 1, 1, 0, 1), 1, after=before)
         expansion = before = None
     (first, first_vectors, _), (last, vectors, residual) = unpack(before), unpack(after)
-    problem = _problem(INPUT if transposed else OUTPUT, x, weights, window, groups, expansion, residual)
+    problem = _problem(INPUT if transposed else OUTPUT, x, weights, window, groups, residual)
     work = choose.cheapest(problem._replace(expanded=0 if expansion is None else x.shape[-1]))
     operands = x, expansion, first_vectors, weights, vectors, residual
     y, totals, _ = _convolve(work, first, last._replace(measure=measure), *operands)
@@ -99,10 +99,10 @@ def conv_kernel_grad(
 
 
 def _problem(
-    solve_for: int, x: Array, weights: Array, window: Window, groups: int, *maps: Array | None
+    solve_for: int, x: Array, weights: Array, window: Window, groups: int, other: Array | None
 ) -> Problem:
     channels = weights.shape[-2], weights.shape[-1] // groups
-    return Problem(solve_for, window, len(x), groups, *channels, are_narrow(x, weights, *maps), _ahead.get())
+    return Problem(solve_for, window, len(x), groups, *channels, are_narrow(x, other), _ahead.get())
 
 
 def _convolve(
@@ -117,9 +117,7 @@ def _convolve(
     other: Array | None,
 ) -> Sequence[Array]:
     problem, (record, tables, count, scratch) = work.problem, plan.convolution(work, before, after)
-    weights = block_diagonal(
-        weights if problem.narrow else weights.astype("float32"), problem.groups, work.merged
-    )
+    weights = block_diagonal(weights.astype("float32"), problem.groups, work.merged)
     if work.run > 1:
         weights = widen(problem.axes[3], work.run, weights, problem.solve_for == INPUT)
     packed, tiles, channels = None, record.shared.tiles, record.shared.target.channels

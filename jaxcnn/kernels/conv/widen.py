@@ -28,7 +28,7 @@ def _rows(axis: Taps, pixels: int) -> np.ndarray:
 
 
 def _with_plain_zeros(weights: Array) -> Array:
-    return jnp.where(weights == 0, np.zeros((), weights.dtype), weights)
+    return jnp.where(weights == 0, np.float32(0), weights)
 
 
 def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> Array:
@@ -58,7 +58,7 @@ def block_diagonal(weights: Array, groups: int, merged: int) -> Array:
         return weights
     *window, inputs, channels = weights.shape
     weights = _with_plain_zeros(weights).reshape(-1, 1, inputs, channels)
-    spread = jnp.where(_blocks(channels, groups, merged), weights, np.array(-0.0, weights.dtype))
+    spread = jnp.where(_blocks(channels, groups, merged), weights, np.float32(-0.0))
     return spread.reshape(*window, merged * inputs, channels)
 
 

@@ -88,7 +88,7 @@ def add_slab(
     rows: Ints,
     depths: Ints,
     taps: Ints,
-    weights: Maps,
+    weights: Floats,
     panels: Floats,
     columns: int,
     mode: int,

@@ -201,7 +201,9 @@ def merge(totals: Floats, pitch: int, count: int, mean: Vector, square: Vector, 
 
 
 @routine
-def start_moments(source: Maps, source_pitch: int, rows: int, channels: int, totals: Floats, pitch: int) -> None:
+def start_moments(
+    source: Maps, source_pitch: int, rows: int, channels: int, totals: Floats, pitch: int
+) -> None:
     """Moments are taken about the rough mean of the first rows, so that a large mean costs no digits."""
     for c in range(0, channels, LANES):
         first, total = load(source + c, channels - c), splat(0)

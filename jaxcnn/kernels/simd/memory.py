@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numba
 import numpy as np
@@ -28,11 +28,11 @@ class Pointer(types.CPointer):
 register_model(Pointer)(models.PointerModel)
 
 if TYPE_CHECKING:
-    Floats: TypeAlias = Any
-    Halves: TypeAlias = Any
-    Maps: TypeAlias = Any
-    Ints: TypeAlias = Any
-    Words: TypeAlias = Any
+    type Floats = Any
+    type Halves = Any
+    type Maps = Any
+    type Ints = Any
+    type Words = Any
 else:
     Floats, Halves, Ints, Words = map(Pointer, (types.float32, types.uint16, types.int32, types.int64))
     # Either `Floats` or `Halves`, which are bfloat16. What takes it is compiled for each, on first use.

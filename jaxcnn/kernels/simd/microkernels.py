@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from jaxcnn.kernels.simd.memory import WORD, Floats, Ints, Maps, instruction
+from jaxcnn.kernels.simd.memory import WORD, Floats, Ints, instruction
 from jaxcnn.kernels.simd.target import LANES, MULTIPLIES_PAIRS, NATIVE_BFLOAT16, STRIP_ROWS
 from jaxcnn.kernels.simd.vector import (
     FLOATS,
@@ -110,7 +110,7 @@ def multiply_panel(
                 strip(done, short, width, kind)
 
 
-@instruction(Nothing, Maps, Int, Floats, Int)
+@instruction(Nothing, Floats, Int, Floats, Int)
 def transpose_square(builder: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> None:
     """Transpose `LANES` rows of `LANES` floats, by interleaving the two halves of the rows repeatedly."""
     half = LANES // 2

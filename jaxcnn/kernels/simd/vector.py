@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
@@ -41,8 +41,8 @@ class Lanes(types.Type):
 register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.llvm_type))
 
 if TYPE_CHECKING:
-    Vector: TypeAlias = Any
-    Mask: TypeAlias = Any
+    type Vector = Any
+    type Mask = Any
 else:
     Vector, Mask = Lanes("Vector", FLOATS), Lanes("Mask", BITS)
 Int, Nothing = types.int64, types.none
