@@ -1,6 +1,7 @@
 """What follows a convolution, in one pass: a map of each channel, a residual, an activation, a pool."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -118,8 +119,8 @@ class Epilogue(OpWithGradient):
     def for_kernels(self, *args: Array, channels: int | None = None) -> "kernels.Epilogue":
         """This op, for a kernel to apply. Where `x` only stands in for the input, give its `channels`."""
         x, vectors, residual = self._split(args)
-        coefficients = self._coefficients(x, vectors, channels)
-        return kernels.Epilogue(*coefficients, residual, *vars(self.activation).values())
+        centre, gain, bias = self._coefficients(x, vectors, channels)
+        return kernels.Epilogue(centre, gain, bias, residual, *vars(self.activation).values())
 
     def kernel(self, *args: Array) -> Arrays:
         if self.pool is not None:
@@ -149,7 +150,7 @@ class Epilogue(OpWithGradient):
             d_vectors[:3] = map(jnp.zeros_like, vectors[:3])
         if self.pool is not None:
             return [kernels.max_pool_grad(inner, notes[1], self.pool, gain, through_moments), *d_vectors]
-        finish = by_example(lambda *args: kernels.normalise_grad(*args, spends_x), self.per_example)
+        finish = by_example(functools.partial(kernels.normalise_grad, spends_x=spends_x), self.per_example)
         return [finish(inner, gain, through_moments), *d_vectors, *[inner] * self.residual]
 
     def _split(self, args: Arrays) -> tuple[Array, list[Array], Array | None]:
@@ -166,6 +167,6 @@ class Epilogue(OpWithGradient):
         whole = self.for_kernels(*args)
 
         def run(parts: Any, *arrays: Array) -> Any:
-            return kernel(*arrays, kernels.Epilogue(*parts, *whole[4:]))
+            return kernel(*arrays, whole._make([*parts, *whole[4:]]))
 
         return lambda *arrays: by_example(run, self.per_example)(whole[:4], *arrays)

@@ -142,7 +142,7 @@ class LayerNorm(OpWithGradient):
         return [(standard * scale + bias).astype(x.dtype)]
 
     def kernel(self, *args: Array) -> Arrays:
-        return [kernels.layer_norm(*args, self.eps)]
+        return [kernels.layer_norm(args[0], args[1], args[2], self.eps)]
 
     def gradient_kernel(
         self, args: Arrays, notes: Arrays, cotangent: Array, moving: Sequence[bool]

@@ -19,7 +19,7 @@ def is_float(x: Any) -> bool:
 
 def floating(*arrays: ArrayLike) -> list[Array]:
     """The arrays in their common floating-point type."""
-    dtype = jnp.result_type(*arrays)
+    dtype: Any = jnp.result_type(*arrays)
     dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.float32
     return [jnp.asarray(array, dtype) for array in arrays]
 

@@ -16,11 +16,16 @@ CALLS = {
     "cnn_lstm": [4, 0, 6, 6],
     "convnet": [3, 2, 4, 10],
     "convnext_tiny": [9, 5, 16, 28],
+    "convnextv2_atto": [5, 5, 8, 21],
+    "densenet121": [8, 3, 14, 24],
+    "ecaresnet26t": [15, 3, 28, 44],
     "efficientnet_b0": [12, 2, 24, 40],
     "googlenet": [10, 3, 18, 34],
     "lenet5": [5, 2, 8, 12],
     "mobilenet_v2": [7, 0, 14, 22],
     "mobilenet_v3_small": [13, 2, 26, 43],
+    "mobilenetv4_conv_small": [6, 0, 12, 18],
+    "regnety_002": [8, 1, 14, 26],
     "resnet20": [7, 0, 12, 22],
     "resnet50": [6, 1, 10, 18],
     "unet": [9, 1, 16, 22],
@@ -44,5 +49,4 @@ def test_kernel_calls(name, monkeypatch):
         found = calls(function, params, state, x)
         assert not found.keys() & {"convolution", "reduce-window", "select-and-scatter"}
         counts += found.pop("convolve"), sum(n for kernel, n in found.items() if kernel not in SMALL_SUMS)
-    print("CALLS", name, counts)
     assert counts == CALLS[name]

@@ -82,7 +82,7 @@ def _slabs(work: Work) -> tuple[np.ndarray, np.ndarray]:
     counts = np.bincount(phases, minlength=math.prod(periods))
     piece, slabs = even_piece(floats, 64 if is_winograd else DEPTH_BLOCK, LANES), []
     for end, count, shift in zip(np.cumsum(counts), counts, np.ndindex(*periods[1:]), strict=True):
-        most = 9 if is_winograd else even_piece(max(count, 1), DEPTH_BLOCK // floats)
+        most = 9 if is_winograd else even_piece(int(count) or 1, DEPTH_BLOCK // floats)
         starts = itertools.product(range(end - count, end, most), range(0, floats, piece))
         parts = [(tap, min(most, end - tap), c, min(piece, floats - c)) for tap, c in starts]
         parts = parts or [(0, 0, 0, 0)]  # a phase that no tap reaches is zero
