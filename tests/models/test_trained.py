@@ -248,7 +248,7 @@ np.save("logits.npy", np.concatenate([model.call(images[:1]), model.call(images[
 def test_a_weight_that_is_replaced_after_a_prediction_counts_in_the_next():
     model, x = nn.Sequential(nn.Dense(2)), np.ones((1, 3), np.float32)
     steps = Preprocessing((3,), dtype="float32", white=None)
-    trained = jaxcnn.Trained(model, *model.init(jax.random.key(0), x), None, steps)
+    trained = models.Trained(model, *model.init(jax.random.key(0), x), None, steps)
     before = trained.logits(x)
     trained.params["dense0"]["bias"] += 1
     np.testing.assert_allclose(trained.logits(x), before + 1, atol=1e-6)

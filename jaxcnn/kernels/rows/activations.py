@@ -32,6 +32,17 @@ def clamp(x: Vector, low: Vector, high: Vector) -> Vector:
 
 
 @inline
+def lower_bound(activation: int) -> Vector:
+    """The first three activations only clamp. NaN stands for none."""
+    return splat(math.nan if activation == IDENTITY else 0.0)
+
+
+@inline
+def upper_bound(activation: int) -> Vector:
+    return splat(6.0 if activation == RELU6 else math.nan)
+
+
+@inline
 def exp(x: Vector) -> Vector:
     """`2 ** n * exp(r)` with a small `r`, whose Taylor series is short. NaN gives a finite number."""
     x = where(x > -87.0, x, -87.0)
@@ -67,12 +78,8 @@ def tanh(x: Vector) -> Vector:
 
 @inline
 def activate(x: Vector, activation: int, slope: Vector) -> Vector:
-    if activation == RELU:
-        return where(x < 0.0, 0.0, x)
-    if activation == IDENTITY:
-        return x
-    if activation == RELU6:
-        return clamp(x, splat(0), splat(6))
+    if activation <= RELU6:
+        return clamp(x, lower_bound(activation), upper_bound(activation))
     if activation == LEAKY_RELU:
         return where(x > 0.0, x, x * slope)
     if activation == HARD_SWISH:
@@ -91,12 +98,10 @@ def activate(x: Vector, activation: int, slope: Vector) -> Vector:
 @inline
 def pull_back(cotangent: Vector, x: Vector, activation: int, slope: Vector) -> Vector:
     """The cotangent of the activation's input `x`, from that of its output."""
-    if activation == RELU:
-        return where(x > 0.0, cotangent, 0.0)
     if activation == IDENTITY:
         return cotangent
-    if activation == RELU6:
-        return where((x > 0.0) & (x < 6.0), cotangent, 0.0)
+    if activation <= RELU6:
+        return where((x > 0.0) & ~(upper_bound(activation) <= x), cotangent, 0.0)
     if activation == LEAKY_RELU:
         return where(x > 0.0, cotangent, cotangent * slope)
     if activation == HARD_SWISH:

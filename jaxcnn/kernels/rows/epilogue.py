@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcnn.kernels.rows.activations import ACTIVATIONS, IDENTITY, activate, pull_back
+from jaxcnn.kernels.rows.activations import ACTIVATIONS, IDENTITY, RELU, RELU6, activate, pull_back
 from jaxcnn.kernels.simd.memory import Floats, Maps, as_floats, inline, item_size, routine
 from jaxcnn.kernels.simd.target import LANES
 from jaxcnn.kernels.simd.vector import Vector, load, prefetch, rounded, splat, store, store_far, where
+from jaxcnn.kernels.sizes import CACHE_LINE
 
 BLOCK = 16  # rows that are summed in registers
 AHEAD = 1024  # floats, at least, between a prefetch and its load
@@ -95,11 +96,38 @@ def _copy_rows(
         for row in range(rows):
             store(target + row * length, load(source + row * source_pitch, length), (rows - row) * length)
         return
+    whole = length // CACHE_LINE * CACHE_LINE
     for _ in range(rows):
-        for c in range(0, length, LANES):
+        for line in range(0, whole, CACHE_LINE):
+            prefetch(source + (distance + line))
+            for c in range(0, CACHE_LINE, LANES):
+                store_far(target + (line + c), load(source + (line + c)), LANES, bypass)
+        for c in range(whole, length, LANES):
             prefetch(source + (distance + c))
-            store_far(target + c, load(source + c, length - c), length - c, bypass)
+            store(target + c, load(source + c, length - c), length - c)
         source, target = source + source_pitch, target + target_pitch
+
+
+# The passes below go down a column of vectors, a block of rows at a time. Each inlines its column's loop
+# several times: where a setting is known, that copy of the loop has no branch for it.
+
+
+@inline
+def _apply_column(
+    source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
+    steps: Steps, column: Floats, residual: Maps, activation: int, has_residual: bool, bypass: bool,
+) -> None:  # fmt: skip
+    mean, gain = load(column, count), load(column + steps.channels, count)
+    bias, slope = load(column + 2 * steps.channels, count), splat(steps.slope)
+    next_source, next_residual = source + ahead(source_pitch), residual + ahead(target_pitch)
+    for row in range(rows):
+        here, there = row * source_pitch, row * target_pitch
+        prefetch(next_source + here)
+        value = (load(source + here, count) - mean) * gain + bias
+        if has_residual:
+            prefetch(next_residual + there)
+            value += load(residual + there, count)
+        store_far(target + there, activate(value, activation, slope), count, bypass)
 
 
 @routine
@@ -115,25 +143,52 @@ def apply_rows(
     residual: Maps,
 ) -> None:
     """Write rows through an epilogue. The residual is laid out as the target is."""
-    has_residual, activation, bypass, pitch = steps.residual, steps.activation, steps.bypass, steps.channels
-    next_source, next_residual = source + ahead(source_pitch), residual + ahead(target_pitch)
-    slope = splat(steps.slope)
+    kind, adds, far, a, b = steps.activation, steps.residual, steps.bypass, source_pitch, target_pitch
     for first in range(0, rows, BLOCK):
+        height = min(BLOCK, rows - first)
         for c in range(0, channels, LANES):
-            count, column = channels - c, vectors + c
-            mean, gain, bias = (
-                load(column, count),
-                load(column + pitch, count),
-                load(column + 2 * pitch, count),
-            )
-            for row in range(first, min(first + BLOCK, rows)):
-                here, there = row * source_pitch + c, row * target_pitch + c
-                prefetch(next_source + here)
-                value = (load(source + here, count) - mean) * gain + bias
-                if has_residual:
-                    prefetch(next_residual + there)
-                    value += load(residual + there, count)
-                store_far(target + there, activate(value, activation, slope), count, bypass)
+            x, y, z, v = source + (first * a + c), target + (first * b + c), residual + (first * b + c), vectors + c
+            if channels - c < LANES or (kind > RELU6 and (adds or far)):
+                _apply_column(x, a, y, b, height, channels - c, steps, v, z, kind, adds, far)
+            elif kind > RELU6:
+                _apply_column(x, a, y, b, height, LANES, steps, v, z, kind, False, False)
+            elif adds or far:
+                _apply_column(x, a, y, b, height, LANES, steps, v, z, kind, adds, far)
+            else:
+                _apply_column(x, a, y, b, height, LANES, steps, v, z, kind, False, False)
+
+
+@inline
+def _undo_column(
+    source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
+    steps: Steps, column: Floats, residual: Maps, x: Maps, totals: Floats, activation: int, is_plain: bool,
+) -> None:  # fmt: skip
+    mean, gain = load(column, count), load(column + steps.channels, count)
+    bias, slope = load(column + 2 * steps.channels, count), splat(steps.slope)
+    next_source, distance = source + ahead(source_pitch), ahead(target_pitch)
+    at_zero, at_six, has_residual = splat(steps.at_zero), splat(steps.at_six), steps.residual
+    keep, bypass = is_plain or not steps.discard, steps.bypass
+    has_kinks = not is_plain and (steps.at_zero != 0 or steps.at_six != 0)
+    total = weighted = splat(0)
+    for row in range(rows):
+        here, there = row * source_pitch, row * target_pitch
+        prefetch(next_source + here)
+        prefetch(x + (there + distance))
+        centred, value = load(x + there, count) - mean, load(source + here, count)
+        if keep:
+            before = centred * gain + bias
+            if has_residual:
+                prefetch(residual + (there + distance))
+                before += load(residual + there, count)
+            outer, value = value, pull_back(value, before, activation, slope)
+            if has_kinks:
+                value = where((before == 0.0) & (abs(at_zero) > 0.0), outer * at_zero, value)
+                value = where((before == 6.0) & (at_six > 0.0), outer * at_six, value)
+            store_far(target + there, value, count, bypass)
+        total += value
+        weighted += value * centred
+    store(totals, load(totals, count) + total, count)
+    store(totals + steps.channels, load(totals + steps.channels, count) + weighted, count)
 
 
 @routine
@@ -152,41 +207,22 @@ def undo_rows(
     seen: int,
 ) -> None:
     """Take a cotangent back through the activation of `x`'s epilogue, and add to its `SUMS`."""
-    has_residual, activation, bypass, pitch = steps.residual, steps.activation, steps.bypass, steps.channels
-    next_source, distance, keep = source + ahead(source_pitch), ahead(target_pitch), not steps.discard
-    slope, at_zero, at_six = splat(steps.slope), splat(steps.at_zero), splat(steps.at_six)
-    has_kinks = steps.at_zero != 0 or steps.at_six != 0
+    kind, a, b = steps.activation, source_pitch, target_pitch
+    is_plain = not steps.discard and steps.at_zero == 0 and steps.at_six == 0
+    for c in range(0, 0 if seen else channels, LANES):
+        for row in range(SUMS):
+            store(totals + (row * steps.channels + c), splat(0), channels - c)
     for first in range(0, rows, BLOCK):
+        height = min(BLOCK, rows - first)
         for c in range(0, channels, LANES):
-            count, column = channels - c, vectors + c
-            mean, gain, bias = (
-                load(column, count),
-                load(column + pitch, count),
-                load(column + 2 * pitch, count),
-            )
-            total = weighted = splat(0)
-            for row in range(first, min(first + BLOCK, rows)):
-                here, there = row * source_pitch + c, row * target_pitch + c
-                prefetch(next_source + here)
-                prefetch(x + (there + distance))
-                centred, value = load(x + there, count) - mean, load(source + here, count)
-                if keep:
-                    before = centred * gain + bias
-                    if has_residual:
-                        prefetch(residual + (there + distance))
-                        before += load(residual + there, count)
-                    outer, value = value, pull_back(value, before, activation, slope)
-                    if has_kinks:
-                        value = where((before == 0.0) & (abs(at_zero) > 0.0), outer * at_zero, value)
-                        value = where((before == 6.0) & (at_six > 0.0), outer * at_six, value)
-                    store_far(target + there, value, count, bypass)
-                total += value
-                weighted += value * centred
-            if seen + first:
-                total += load(totals + c, count)
-                weighted += load(totals + (pitch + c), count)
-            store(totals + c, total, count)
-            store(totals + (pitch + c), weighted, count)
+            outer, at, v, sums = source + (first * a + c), first * b + c, vectors + c, totals + c
+            y, z, u = target + at, residual + at, x + at
+            if channels - c < LANES or not is_plain:
+                _undo_column(outer, a, y, b, height, channels - c, steps, v, z, u, sums, kind, False)
+            elif RELU <= kind <= RELU6:
+                _undo_column(outer, a, y, b, height, LANES, steps, v, z, u, sums, kind, True)
+            else:
+                _undo_column(outer, a, y, b, height, LANES, steps, v, z, u, sums, kind, True)
 
 
 @inline
@@ -214,6 +250,27 @@ def start_moments(
             store(totals + (row * pitch + c), splat(0), channels - c)
 
 
+@inline
+def _measure_column(
+    source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
+    totals: Floats, pitch: int, writes: bool, bypass: bool,
+) -> None:  # fmt: skip
+    origin, total, square = load(totals, count), splat(0), splat(0)
+    anchor, next_source = origin + load(totals + pitch, count), source + 2 * ahead(source_pitch)  # the mean so far
+    for row in range(rows):
+        prefetch(next_source + row * source_pitch)
+        value = load(source + row * source_pitch, count)
+        if writes:
+            store_far(target + row * target_pitch, value, count, bypass)
+        deviation = rounded(target, value) - anchor
+        total += deviation
+        square += deviation * deviation
+    mean = total / splat(rows)
+    square -= total * mean
+    square = where(square < 0.0, 0.0, square)  # by rounding
+    merge(totals, pitch, count, anchor - origin + mean, square, splat(rows))
+
+
 @routine
 def measure_rows(
     source: Maps,
@@ -227,28 +284,17 @@ def measure_rows(
     seen: int,
 ) -> None:
     """Add rows to the `MOMENTS`, rounded as the target holds them; and write them, if nothing else does."""
-    distance, pitch, bypass = 2 * ahead(source_pitch), steps.channels, steps.bypass
-    writes = not (steps.affine or steps.discard)
+    pitch, far, writes, a, b = steps.channels, steps.bypass, not (steps.affine or steps.discard), source_pitch, target_pitch
     if not seen:
         start_moments(source, source_pitch, min(rows, 2 * BLOCK), channels, totals, pitch)
     for first in range(0, rows, 2 * BLOCK):
         height = min(2 * BLOCK, rows - first)
         for c in range(0, channels, LANES):
-            count, total, square = channels - c, splat(0), splat(0)
-            origin = load(totals + c, count)
-            anchor = origin + load(totals + (pitch + c), count)  # the mean so far
-            for row in range(first, first + height):
-                prefetch(source + (row * source_pitch + c + distance))
-                value = load(source + (row * source_pitch + c), count)
-                if writes:
-                    store_far(target + (row * target_pitch + c), value, count, bypass)
-                deviation = rounded(target, value) - anchor
-                total += deviation
-                square += deviation * deviation
-            mean = total * (1 / height)
-            square -= total * mean
-            square = where(square < 0.0, 0.0, square)  # by rounding
-            merge(totals + c, pitch, count, anchor - origin + mean, square, splat(height))
+            x, y = source + (first * a + c), target + (first * b + c)
+            if channels - c < LANES or far or not writes:
+                _measure_column(x, a, y, b, height, channels - c, totals + c, pitch, writes, far)
+            else:
+                _measure_column(x, a, y, b, height, LANES, totals + c, pitch, True, False)
 
 
 @routine

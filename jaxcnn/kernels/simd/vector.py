@@ -222,7 +222,7 @@ def store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
 @instruction(Nothing, Maps, Vector, Int, Int)
 def store_far(builder: Any, pointer: Any, value: Any, count: Any, bypass: Any) -> None:
     """`store`, or if `bypass`, write the whole vector to memory without first reading its cache line."""
-    if holds_halves(pointer):  # part of a line, which would reach memory by itself
+    if holds_halves(pointer) or LANES < 16:  # part of a line, which would reach memory by itself
         store(builder, pointer, value, count)
         return
     vector, _, size = _vector_at(builder, pointer)
