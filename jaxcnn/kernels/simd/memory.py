@@ -10,7 +10,8 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, compiler
+from numba.core.codegen import JITCodeLibrary
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
@@ -103,18 +104,30 @@ def instruction(result: Any, *args: Any, name: Any = None) -> Callable[[Any], An
     return define
 
 
+class _Unoptimised(JITCodeLibrary):
+    """LLVM IR, for a kernel to link in. numba would optimise and assemble it again for each caller above."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
 def routine(function: Any, inline: bool = False) -> Any:
     """Let numba code call a Python function. It is compiled on first use, for its annotated types."""
-
-    @functools.cache
-    def compiled(typed: Any) -> Any:
-        # Without wrappers for Python and C, it compiles in half the time.
-        options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": inline}
-        return numba.njit(typed, error_model="numpy", **options)(function).overloads[typed.args]
+    compiled: dict[Any, Any] = {}
 
     def emit(context: Any, builder: Any, typed: Any, *values: Any) -> Any:
-        context.add_linking_libs([compiled(typed).library])
-        callee = context.declare_function(builder.module, compiled(typed).fndesc)
+        if typed not in compiled:
+            flags, library = compiler.Flags(), _Unoptimised(context.codegen(), function.__name__)
+            flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+            flags.error_model, flags.forceinline = "numpy", inline
+            compiled[typed] = compiler.compile_extra(
+                context.typing_context, context, function, typed.args, typed.return_type, flags, {}, library
+            )
+        context.add_linking_libs([compiled[typed].library])
+        callee = context.declare_function(builder.module, compiled[typed].fndesc)
         return context.call_conv.call_function(builder, callee, typed.return_type, typed.args, values)[1]
 
     builtin(function, signature(function), emit)
