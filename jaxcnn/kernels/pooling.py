@@ -1,7 +1,7 @@
 """Max pooling and its gradient.
 
 Both build their result a line at a time in scratch memory. They follow links, made here, between a line of
-the input and the lines of windows that hold it, and sweep along them once for each tap of the window's width.
+the input and the lines of windows that hold it, and ranges of the windows that each tap along the width is in.
 Padding is just an absent link.
 """
 
@@ -19,7 +19,7 @@ from jaxcnn.kernels.rows.epilogue import Epilogue, Steps, apply_rows, clear, cop
 from jaxcnn.kernels.runtime.launching import launch
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, as_ints, inline
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, prefetch, splat, store, where
+from jaxcnn.kernels.simd.vector import Vector, load, prefetch, splat, store, where
 from jaxcnn.kernels.sizes import CACHE, ceil_div, is_far, round_up
 from jaxcnn.window import Shape, Window
 
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     share: int  # lines per task
     image: int  # floats in one image of the array that the links lead to
     next_line: int  # and from one of its lines to the one that takes its part for the result's next line
+    taps: int
     window: int  # along the width
     stride: int
     has_moments: bool
@@ -52,6 +53,49 @@ def link_line(plan: Plan, line: int, starts: Ints, offsets: Ints, taps: Ints, fo
     return length
 
 
+@inline
+def list_window(plan: Plan, w: int, links: int, found: Ints, sweeps: Ints, cells: Ints, taps: Floats) -> int:
+    """List the cells of the `w`th window of a line, as if it were the first, and their taps."""
+    length = 0
+    for i in range(0, links, 2):
+        for j in range(plan.window):
+            if sweeps[3 * j] <= w < sweeps[3 * j + 1]:
+                cells[length], taps[length] = found[i] + sweeps[3 * j + 2] * plan.channels, found[i + 1] + j
+                length += 1
+    return length
+
+
+@inline
+def pick(
+    source: Maps,
+    count: int,
+    sign: Vector,
+    cells: Ints,
+    taps: Floats,
+    length: int,
+    ahead: int,
+    best: Floats,
+    best_tap: Floats,
+) -> None:
+    """The first cell that is largest times `sign`, or the first NaN."""
+    value, tap = splat(-math.inf), splat(-1)
+    if length:
+        value, tap = load(source + cells[0], count), splat(taps[0])
+        prefetch(source + (cells[length - 1] + ahead))
+        prefetch(source + (cells[length // 2] + ahead))
+    key = value * sign
+    for i in range(1, length):
+        other = load(source + cells[i], count)
+        wins = ~(other * sign <= key) & (value == value)
+        value, key, tap = (
+            where(wins, other, value),
+            where(wins, other * sign, key),
+            where(wins, splat(taps[i]), tap),
+        )
+    store(best, value)
+    store(best_tap, tap)
+
+
 def pick_maxima(
     task: int,
     memo: Ints,
@@ -68,37 +112,44 @@ def pick_maxima(
     y: Maps,
 ) -> None:
     channels, pitch, width, step = plan.channels, plan.pitch, plan.width, plan.stride * plan.channels
-    best, best_taps, found = (
-        scratch,
-        scratch + width * pitch,
-        as_ints(scratch + 2 * width * pitch),
-    )
+    signs, best, best_taps = scratch, scratch + pitch, scratch + (width + 1) * pitch
+    numbers = best_taps + width * pitch
+    cells = as_ints(numbers + plan.taps)
+    found, length = cells + plan.taps, 0
+    for c in range(0, channels, LANES):
+        gain = load(vectors + (channels + c), channels - c) if plan.steps.affine else splat(1)
+        store(signs + c, where(gain > 0.0, 1.0, where(gain < 0.0, -1.0, 0.0)))
     for line in range(task * plan.share, min((task + 1) * plan.share, plan.lines)):
-        for i in range(0, width * pitch, LANES):
-            store(best + i, splat(-math.inf))
-            store(best_taps + i, splat(-1))
-        for i in range(0, link_line(plan, line, starts, offsets, taps, found), 2):
-            for j in range(plan.window):
-                first, end, tap = sweeps[3 * j], sweeps[3 * j + 1], splat(found[i + 1] + j)
-                for c in range(0, channels, LANES):
-                    source, count, sign = (
-                        x + (found[i] + sweeps[3 * j + 2] * channels + c),
+        links = link_line(plan, line, starts, offsets, taps, found)
+        for w in range(width):
+            if not sweeps[0] < w < sweeps[3 * plan.window - 2]:  # between those, no window meets the padding
+                length = list_window(plan, w, links, found, sweeps, cells, numbers)
+            for c in range(0, channels, LANES):
+                source, sign, cell = x + (w * step + c), load(signs + c), w * pitch + c
+                if channels - c < LANES:
+                    pick(
+                        source,
                         channels - c,
-                        splat(1),
+                        sign,
+                        cells,
+                        numbers,
+                        length,
+                        plan.next_line,
+                        best + cell,
+                        best_taps + cell,
                     )
-                    if plan.steps.affine:
-                        gain = load(vectors + (channels + c), count)
-                        sign = where(gain > 0.0, 1.0, where(gain < 0.0, -1.0, 0.0))
-                    upcoming = source + plan.next_line
-                    for w in range(first, end):
-                        prefetch(upcoming + w * step)
-                        value, cell = load(source + w * step, count), w * pitch + c
-                        old, old_tap = load(best + cell), load(best_taps + cell)
-                        wins = (old_tap < 0.0) | ~(value * sign <= old * sign) & (
-                            old == old
-                        )  # or the first NaN
-                        store(best + cell, where(wins, value, old))
-                        store(best_taps + cell, where(wins, tap, old_tap))
+                else:
+                    pick(
+                        source,
+                        LANES,
+                        sign,
+                        cells,
+                        numbers,
+                        length,
+                        plan.next_line,
+                        best + cell,
+                        best_taps + cell,
+                    )
         here = line * width * channels
         copy_rows(best, pitch, winners + here, channels, width, channels, plan.steps.bypass)
         copy_rows(best_taps, pitch, winning_taps + here, channels, width, channels, plan.steps.bypass)
@@ -211,10 +262,11 @@ def _run(
     lines, pitch = batch * sizes[0] * sizes[1], round_up(channels, LANES)
     plan = Plan(
         sizes[0], sizes[1], sizes[2], channels, pitch, lines, ceil_div(CACHE // 4, sizes[2] * pitch),
-        math.prod(other[1:]), height.stride * width.source * channels, tap_counts[2], width.stride,
+        math.prod(other[1:]), height.stride * width.source * channels, math.prod(tap_counts), tap_counts[2],
+        width.stride,
         has_moments, steps._replace(bypass=is_far(shapes[0], channels) and not has_moments),
     )  # fmt: skip
     operands = [*operands, *(np.array(table, np.int32).ravel() for table in tables)]
-    scratch = 2 * sizes[2] * pitch + 2 * math.prod(window.size[:-1])
+    scratch = (2 * sizes[2] + 1) * pitch + 4 * plan.taps
     tasks = ceil_div(lines, plan.share)
     return list(launch(function, plan, operands, shapes, tasks=tasks, scratch=scratch, in_place=has_moments))

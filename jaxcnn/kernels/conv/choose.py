@@ -36,7 +36,7 @@ def _candidates(problem: Problem, may_split: bool) -> Iterator[Work]:
     yield Work(problem, DIRECT, merged, 1, pairs)
     if (window.size[-2:], window.stride[-2:], window.dilation[-2:]) == ((3, 3), (1, 1), (1, 1)):
         yield Work(problem, WINOGRAD, merged)  # in float32: with bfloat16 products it is too inexact
-    if groups > 1 or 2 * outputs > LANES:
+    if groups > 1 or outputs > LANES:
         return
     is_dense = window.dilation[-1:] <= (1,)
     for run in range(max(width.period, 2), 2 * LANES // outputs + 1, width.period):
@@ -46,6 +46,14 @@ def _candidates(problem: Problem, may_split: bool) -> Iterator[Work]:
         columns = problem.batch * math.prod(window.input) * len(width.offsets) * outputs
         if columns < FAR * width.period:  # or they would leave the cache
             yield Work(problem, COL2IM, pairs=pairs)
+
+
+def _positions(work: Work, cells: int, floats: int, columns: int, share: int) -> int:
+    """How many positions of a direct product fit in `1 / share` of the cache, with their sums."""
+    if work.method == DEPTHWISE:  # no weights compete, and a small tile would be mostly rim
+        return min(max(CACHE // ((cells + 1) * columns), 192) // share, 1024)
+    room = CACHE * LANES // 16  # CPUs with narrower vectors have smaller caches
+    return min(max(max(room // (cells * floats + columns), 3 * PANEL) // share, 48), 1024)
 
 
 def tiling(work: Work, sums_tiles: bool) -> tuple[Tiles, int]:
@@ -61,8 +69,7 @@ def tiling(work: Work, sums_tiles: bool) -> tuple[Tiles, int]:
     if is_winograd:
         most = max(2 * CACHE // (POINTS * (work.inputs + widths[-1])), 50)
     else:
-        most = CACHE // (work.cells * (widths[-1] if work.method == DEPTHWISE else work.floats) + widths[-1])
-        most = min(max(most, 200), 1024)
+        most = _positions(work, work.cells, work.floats, widths[-1], share=1)
     most = min(most, math.prod(work.grid))
     cuts = [Tiles.of(work.grid, ceil_div(most, parts)) for parts in (1, 2, 4, 8, 16)]
     if sums_tiles:
@@ -80,6 +87,5 @@ def kernel_grad_tiling(work: Work) -> tuple[Tiles, int, int]:
     else:
         most = min(max(CACHE // (work.taps * columns), 16), 256)
         rows = inputs if inputs <= 32 else even_piece(inputs, most, 8)
-        read = math.prod(axis.stride for axis in work.axes) * (columns if work.method == DEPTHWISE else rows)
-        positions = min(max(CACHE // 2 // (read + columns), 96), 1024)
+        positions = _positions(work, math.prod(axis.stride for axis in work.axes), rows, columns, share=2)
     return Tiles.of(work.grid, positions), rows, columns

@@ -85,5 +85,5 @@ def multiply(
                 fetch(queue, 2 * strip * count * vectors * (1 + 2 * lanewise))
                 multiply_panel(
                     a + j * lanewise, rows + i, min(strip, row_count - i), taps + k, count, panel, b_pitch,
-                    c + (i * c_pitch + j), c_pitch, vectors, accumulate + k, mode,
+                    c + (i * c_pitch + j), c_pitch, accumulate + k, vectors, mode,
                 )  # fmt: skip

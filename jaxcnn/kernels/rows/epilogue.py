@@ -147,7 +147,12 @@ def apply_rows(
     for first in range(0, rows, BLOCK):
         height = min(BLOCK, rows - first)
         for c in range(0, channels, LANES):
-            x, y, z, v = source + (first * a + c), target + (first * b + c), residual + (first * b + c), vectors + c
+            x, y, z, v = (
+                source + (first * a + c),
+                target + (first * b + c),
+                residual + (first * b + c),
+                vectors + c,
+            )
             if channels - c < LANES or (kind > RELU6 and (adds or far)):
                 _apply_column(x, a, y, b, height, channels - c, steps, v, z, kind, adds, far)
             elif kind > RELU6:
@@ -256,7 +261,10 @@ def _measure_column(
     totals: Floats, pitch: int, writes: bool, bypass: bool,
 ) -> None:  # fmt: skip
     origin, total, square = load(totals, count), splat(0), splat(0)
-    anchor, next_source = origin + load(totals + pitch, count), source + 2 * ahead(source_pitch)  # the mean so far
+    anchor, next_source = (
+        origin + load(totals + pitch, count),
+        source + 2 * ahead(source_pitch),
+    )  # the mean so far
     for row in range(rows):
         prefetch(next_source + row * source_pitch)
         value = load(source + row * source_pitch, count)
@@ -284,7 +292,13 @@ def measure_rows(
     seen: int,
 ) -> None:
     """Add rows to the `MOMENTS`, rounded as the target holds them; and write them, if nothing else does."""
-    pitch, far, writes, a, b = steps.channels, steps.bypass, not (steps.affine or steps.discard), source_pitch, target_pitch
+    pitch, far, writes, a, b = (
+        steps.channels,
+        steps.bypass,
+        not (steps.affine or steps.discard),
+        source_pitch,
+        target_pitch,
+    )
     if not seen:
         start_moments(source, source_pitch, min(rows, 2 * BLOCK), channels, totals, pitch)
     for first in range(0, rows, 2 * BLOCK):

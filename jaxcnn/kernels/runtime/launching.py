@@ -50,7 +50,9 @@ def launch(
         for array, kind in zip(operands, kinds, strict=False)
     ]
     types = [jax.ShapeDtypeStruct(s, dtypes[k]) for s, k in zip(results, kinds[len(arrays) :], strict=True)]
-    record = np.array(((tasks, scratch), plan), [("header", workers.HEADER), ("plan", layout(plan.__class__))])
+    record = np.array(
+        ((tasks, scratch), plan), [("header", workers.HEADER), ("plan", layout(plan.__class__))]
+    )
     method, aliases = ("broadcast_all", {1: 0}) if in_place else ("expand_dims", {})
     name = compiling.target(function, narrow)
     call = jax.ffi.ffi_call(name, types, vmap_method=method, input_output_aliases=aliases)

@@ -54,60 +54,72 @@ def _keep_rolled(module: Any, branch: Any) -> None:
     branch.set_metadata("llvm.loop", loop)
 
 
-@instruction(Nothing, Floats, Ints, Int, Ints, Int, Floats, Int, Floats, Int, Int, Int, Int)
-def multiply_panel(
-    builder: Any, a: Any, rows: Any, row_count: Any, taps: Any, depth: Any, *rest: Any
-) -> None:
-    """The micro-kernel: `c[i, j] (+)= sum(a[rows[i] + taps[k]] * b[k, j] for k in range(depth))`.
-
-    The rest is `b, b_pitch, c, c_pitch, vectors, accumulate, mode`. Because `a` is read through two
-    tables of offsets, it can be an image, with windows for rows, as well as a matrix. If `LANEWISE`, column
-    `j` reads `a[rows[i] + taps[k] + j]`. Rows go a strip at a time, so the last may pass `row_count`.
-    """
-    b, b_pitch, c, c_pitch, vectors, accumulate, mode = rest
+def _strip(builder: Any, args: Sequence[Any], first: Any, height: int, width: int, kind: int) -> None:
+    """The product for `height` rows and `width` vectors, whose sums stay in registers."""
+    a, rows, _, taps, depth, b, b_pitch, c, c_pitch, accumulate = args
+    multiply_add = _multiply_add_pairs if kind == PAIRS else _multiply_add
 
     def entry(table: Any, index: Any) -> Any:
         return builder.sext(builder.load(_offset(builder, table, index)), WORD)
 
-    def strip(first: Any, height: int, width: int, kind: int) -> None:
-        multiply_add = _multiply_add_pairs if kind == PAIRS else _multiply_add
-        starts = [_offset(builder, a, entry(_offset(builder, rows, first), i)) for i in range(height)]
-        cells = [(i, j) for i in range(height) for j in range(width)]
-        sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}  # registers
-        with cgutils.for_range(builder, depth) as loop:
-            tap, b_row = entry(taps, loop.index), _offset(builder, b, loop.index, b_pitch)
-            weights = [load(builder, _offset(builder, b_row, j, LANES)) for j in range(width)]
-            for i, j in cells:
-                source = _offset(builder, starts[i], tap)
-                if kind == LANEWISE:
-                    value = load(builder, _offset(builder, source, j, LANES))
-                else:
-                    value = every_lane(builder, builder.load(source))
-                builder.store(multiply_add(builder, value, weights[j], builder.load(sums[i, j])), sums[i, j])
-            latch = builder.block
-        _keep_rolled(builder.module, latch.terminator)
-        corner = _offset(builder, c, first, c_pitch)
-        targets = {(i, j): _offset(builder, _offset(builder, corner, i, c_pitch), j, LANES) for i, j in cells}
-        with builder.if_then(cgutils.is_true(builder, accumulate)):
-            for cell in cells:
-                builder.store(
-                    builder.fadd(builder.load(sums[cell]), load(builder, targets[cell])), sums[cell]
-                )
+    starts = [_offset(builder, a, entry(_offset(builder, rows, first), i)) for i in range(height)]
+    cells = [(i, j) for i in range(height) for j in range(width)]
+    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
+    with cgutils.for_range(builder, depth) as loop:
+        tap, b_row = entry(taps, loop.index), _offset(builder, b, loop.index, b_pitch)
+        weights = [load(builder, _offset(builder, b_row, j, LANES)) for j in range(width)]
+        for i, j in cells:
+            source = _offset(builder, starts[i], tap)
+            if kind == LANEWISE:
+                value = load(builder, _offset(builder, source, j, LANES))
+            else:
+                value = every_lane(builder, builder.load(source))
+            builder.store(multiply_add(builder, value, weights[j], builder.load(sums[i, j])), sums[i, j])
+        latch = builder.block
+    _keep_rolled(builder.module, latch.terminator)
+    corner = _offset(builder, c, first, c_pitch)
+    targets = {(i, j): _offset(builder, _offset(builder, corner, i, c_pitch), j, LANES) for i, j in cells}
+    with builder.if_then(cgutils.is_true(builder, accumulate)):
         for cell in cells:
-            store(builder, targets[cell], builder.load(sums[cell]))
+            builder.store(builder.fadd(builder.load(sums[cell]), load(builder, targets[cell])), sums[cell])
+    for cell in cells:
+        store(builder, targets[cell], builder.load(sums[cell]))
 
+
+def _strips(module: Any, types: Sequence[Any], width: int, kind: int) -> Any:
+    """A function that takes whole strips, then a short one if it is enough for the rows that are left.
+
+    It is never inlined, so that its loop has the registers to itself.
+    """
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), types), f"strips_{width}_{kind}")
+    function.linkage, builder = "internal", ir.IRBuilder(function.append_basic_block())
+    function.attributes.add("noinline")
+    height, row_count = STRIP_ROWS[width - 1], function.args[2]
+    short = min(4, height - 2)
+    whole = builder.sdiv(builder.add(row_count, WORD(height - short - 1)), WORD(height))
+    with cgutils.for_range(builder, whole) as loop:
+        _strip(builder, function.args, builder.mul(loop.index, WORD(height)), height, width, kind)
+    done = builder.mul(whole, WORD(height))
+    with builder.if_then(builder.icmp_signed("<", done, row_count)):
+        _strip(builder, function.args, done, short, width, kind)
+    builder.ret_void()
+    return function
+
+
+@instruction(Nothing, Floats, Ints, Int, Ints, Int, Floats, Int, Floats, Int, Int, Int, Int)
+def multiply_panel(builder: Any, *arguments: Any) -> None:
+    """The micro-kernel: `c[i, j] (+)= sum(a[rows[i] + taps[k]] * b[k, j] for k in range(depth))`.
+
+    It takes `a, rows, row_count, taps, depth, b, b_pitch, c, c_pitch, accumulate, vectors, mode`. Because
+    `a` is read through two tables of offsets, it can be an image, with windows for rows, as well as a matrix.
+    If `LANEWISE`, column `j` reads `a[rows[i] + taps[k] + j]`. The last strip may pass `row_count`.
+    """
+    *args, vectors, mode = arguments
     kinds = BROADCAST, LANEWISE, *[PAIRS] * MULTIPLIES_PAIRS
-    for (width, height), kind in itertools.product(enumerate(STRIP_ROWS, 1), kinds):
+    for width, kind in itertools.product(range(1, len(STRIP_ROWS) + 1), kinds):
         is_wide = builder.icmp_signed("==", vectors, WORD(width))
         with builder.if_then(builder.and_(is_wide, builder.icmp_signed("==", mode, WORD(kind)))):
-            # Whole strips, then a short one if it is enough for the rows that are left.
-            short = min(4, height - 2)
-            whole = builder.sdiv(builder.add(row_count, WORD(height - short - 1)), WORD(height))
-            with cgutils.for_range(builder, whole) as loop:
-                strip(builder.mul(loop.index, WORD(height)), height, width, kind)
-            done = builder.mul(whole, WORD(height))
-            with builder.if_then(builder.icmp_signed("<", done, row_count)):
-                strip(done, short, width, kind)
+            builder.call(_strips(builder.module, [arg.type for arg in args], width, kind), args)
 
 
 @instruction(Nothing, Floats, Int, Floats, Int)
