@@ -23,6 +23,8 @@ from benchmarks.steps import (
 from benchmarks.timing import Contenders, Table, interleave, tabulate
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+# On a CPU without instructions for it, PyTorch's bfloat16 is many times slower than its float32.
+TORCH_DTYPES = DTYPES if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported() else DTYPES[:1]
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # PyTorch has none for signals
 
 
@@ -43,7 +45,7 @@ def torch_modes(model: torch.nn.Module, x: np.ndarray, compile: bool):
         yield "compiled", torch.compile(copy.deepcopy(model), dynamic=False), x
 
 
-def torch_steps(name: str, x, y, compile: bool, dtypes: Sequence[str] = DTYPES) -> Contenders:
+def torch_steps(name: str, x, y, compile: bool, dtypes: Sequence[str] = TORCH_DTYPES) -> Contenders:
     """Each mode in each precision. bfloat16 is autocast."""
     labels, twin = torch.from_numpy(y).long().to(DEVICE), peers.in_torch(name)
 

@@ -16,6 +16,7 @@ from jaxcnn.ops.moments import Differentiable, Moments
 from jaxcnn.ops.normalisation import BatchNorm, LayerNorm
 from jaxcnn.ops.pooling import MaxPool, WindowSum
 from jaxcnn.ops.resampling import after_upsampling, spread_kernel
+from jaxcnn.ops.rounding import Rounding
 
 _BIAS = Epilogue(Given(bias=True))
 
@@ -62,6 +63,13 @@ def master_weights(node: Node) -> Value | None:
     """A convolution rounds its weights as it packs them, and sums their gradient in float32."""
     if _is_convolution(node.op) and (kernel := _before_narrowing(node.inputs[1])):
         return call(node.op, node.inputs[0], kernel)
+    return None
+
+
+def rounding(node: Node) -> Value | None:
+    """A feature map is rounded by a kernel."""
+    if node.name == "convert_element_type" and node.output.is_map and (x := _before_narrowing(node.output)):
+        return call(Rounding(), x)
     return None
 
 
@@ -221,5 +229,5 @@ RULES: list[list[Rule]] = [
     [moments_after_bias, batch_norm_after_bias, convolution_of_upsampled, convolution_of_joined],
     [affine_after_bias, bias_after_residual, residual, activation, max_pool],
     [pipeline, measured_on_the_way],
-    [simplest],
+    [simplest, rounding],
 ]

@@ -5,6 +5,7 @@ from jaxcnn.kernels.norms.batch_norm import MomentsGrad, activation_grad, moment
 from jaxcnn.kernels.norms.layer_norm import layer_norm, layer_norm_grad
 from jaxcnn.kernels.pooling import max_pool, max_pool_grad
 from jaxcnn.kernels.rows.epilogue import Epilogue
+from jaxcnn.kernels.rows.rounding import narrowed
 from jaxcnn.kernels.runtime.compiling import load
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "max_pool",
     "max_pool_grad",
     "moments",
+    "narrowed",
     "normalise_grad",
     "packing_ahead",
     "pointwise",

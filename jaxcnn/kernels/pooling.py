@@ -1,8 +1,8 @@
 """Max pooling and its gradient.
 
 Both build their result a line at a time in scratch memory. They follow links, made here, between a line of
-the input and the lines of windows that hold it, and ranges of the windows that each tap along the width is in.
-Padding is just an absent link.
+the input and the lines of windows that hold it; and for each tap along the width, the range of windows that
+have it. Padding is just an absent link.
 """
 
 import math

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcnn import nn
+from jaxcnn import compiler, nn
 from jaxcnn.data.losses import Loss, cross_entropy
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.nn.normalisation import hold_statistics, release_statistics
@@ -84,14 +84,18 @@ class Trainer:
         """Learn from one batch. Returns the new state, and the loss before the update."""
         data_key, model_key = jax.random.split(jax.random.fold_in(state.key, state.step))
         x, y = batch if self.prepare is None else self.prepare(data_key, *batch)
-        if self.dtype is not None:  # beside an image, integers may be indices
-            x = jax.tree.map(lambda part: part.astype(self.dtype) if is_float(part) or part is x else part, x)
         frozen = "*" if self.freeze_statistics else paths.spelt_out(self.freeze, state.params)
+
+        @compiler.when_traced  # with the model, so that a kernel does the rounding
+        def apply(model: nn.Layer, params: Tree, held: Tree, x: Tree) -> tuple[Tree, Tree]:
+            if self.dtype is not None:  # beside an image, integers may be indices
+                x = jax.tree.map(lambda v: v.astype(self.dtype) if is_float(v) or v is x else v, x)
+            return model.apply(params, held, x, train=True, key=model_key)
 
         def objective(trainable: Tree, model_state: Tree = state.state) -> tuple[Array, Tree]:
             params = paths.overlaid(state.params, trainable)
             held = hold_statistics(model_state, lambda path: paths.matches(path, frozen))
-            outputs, held = self.model.apply(params, held, x, train=True, key=model_key)
+            outputs, held = apply(self.model, params, held, x)
             return jnp.mean(losses.aligned(self.loss)(jax.tree.map(precise, outputs), y)), release_statistics(
                 held
             )

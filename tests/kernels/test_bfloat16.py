@@ -120,20 +120,22 @@ def test_passes_give_float32s_results_rounded(between_guards, rows, channels, si
             pooled,
             kernels.max_pool_grad(pooled, taps, window, gain, moments),
         ]
-        return [np.asarray(array).astype(jnp.bfloat16).view(np.uint16) for array in maps], kernels.moments(x)
+        return [np.asarray(array).astype(jnp.bfloat16).view(np.uint16) for array in maps]
 
     with between_guards() as kernels:
         actual, expected = results(kernels, x, dy, residual), results(kernels, *np.float32([x, dy, residual]))
+        variance = kernels.moments(x)[2]
     np.testing.assert_equal(actual, expected)
+    assert_close(variance, np.float64(x).var((0, 1, 2)))
 
 
 def test_rounding_is_to_the_nearest_even_and_keeps_nan(between_guards):
     odd_nan = np.uint32(0x7FFFFFFF).view(np.float32)
     values = np.float32([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, 3.4e38, -np.inf, odd_nan])
     with between_guards() as kernels:
-        epilogue = kernels.Epilogue(*np.float32([np.zeros(6), np.zeros(6), values]), None, "identity")
-        y = kernels.pointwise(np.zeros((1, 6), jnp.bfloat16), epilogue)
-    np.testing.assert_array_equal(np.float32(y[0]), [1, 1 + 2**-6, 1 + 2**-7, np.inf, -np.inf, np.nan])
+        y, x = kernels.narrowed(values), normal(70_001)
+        assert kernels.narrowed(x).tobytes() == x.astype(jnp.bfloat16).tobytes()
+    np.testing.assert_array_equal(np.float32(y), [1, 1 + 2**-6, 1 + 2**-7, np.inf, -np.inf, np.nan])
 
 
 @many

@@ -85,7 +85,7 @@ def add_tile(
                 shared, scratch, y + j, view, plan.second_target, tile, width, panel, pitch, scratch, 0
             )
         else:
-            gather(shared, scratch, y + j, view, tile, width, panel, pitch, scratch, 0)
+            gather(shared, scratch, y + j, view, tile, width, panel, pitch, scratch, 0, 0)
     multiply(
         scratch + shared.copy, rows, inputs * plan.taps, corners, positions_in(tile, shared.sizes),
         panels, shared.panel_size, pitch,

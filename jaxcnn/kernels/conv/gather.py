@@ -4,9 +4,17 @@ from jaxcnn.kernels.conv.expansion import expand_rows
 from jaxcnn.kernels.conv.records import Plan
 from jaxcnn.kernels.conv.tiles import View, cells_before, distance, line_at, start
 from jaxcnn.kernels.rows.epilogue import apply_rows, clear, copy_rows
-from jaxcnn.kernels.simd.memory import Floats, Maps, as_floats, item_size, like, routine
+from jaxcnn.kernels.simd.memory import Floats, Maps, as_floats, inline, item_size, like, routine
 from jaxcnn.kernels.simd.target import LANES
 from jaxcnn.kernels.simd.vector import load, pair, store
+
+
+@inline
+def lines_shared(view: View, tile: int) -> int:
+    """How many lines of a tile the one before holds too."""
+    height = view.height
+    is_band = view.batch.cells == view.depth.cells == view.width.tiles == height.step == 1 and not height.skip
+    return max(height.cells - height.jump, 0) if is_band and tile % height.tiles else 0
 
 
 @routine
@@ -21,10 +29,12 @@ def gather(
     pitch: int,
     vectors: Floats,
     is_source: bool,
+    kept: int,
 ) -> None:
     """Copy the first `channels` of a tile's cells to rows `pitch` apart; a source's, through what precedes.
 
-    The padding is zero. It may write a vector past the copy's end, and an expansion its spare rows.
+    The first `kept` lines are the last of the copy before. The padding is zero.
+    It may write a vector past the copy's end, and an expansion its spare rows.
     """
     width, steps = view.width, plan.before
     affine = is_source and steps.affine
@@ -37,9 +47,12 @@ def gather(
     )
     step, run = width.step * view.channels, width.run
     first, end = cells_before(width, w0, 0), cells_before(width, w0, width.size)
+    line = width.cells * pitch
+    copy_rows(copy + (view.height.cells - kept) * line, line, copy, line, kept, line, False)
+    copy = copy + kept * line
     for n in range(view.batch.cells):
         for d in range(view.depth.cells):
-            for h in range(view.height.cells):
+            for h in range(kept, view.height.cells):
                 line = line_at(view, n0 + n, d0 + distance(view.depth, d), h0 + distance(view.height, h))
                 w, left = w0, width.cells
                 while left > 0:
@@ -78,7 +91,7 @@ def gather_pairs(
     size = view.batch.cells * view.depth.cells * view.height.cells * view.width.cells * pitch
     first = like(array, scratch + plan.staging)
     second = first + (size // (2 * LANES) + 2) * (2 * LANES)
-    gather(plan, scratch, array, view, tile, channels, first, pitch, vectors, is_source)
-    gather(plan, scratch, array, second_view, tile, channels, second, pitch, vectors, is_source)
+    gather(plan, scratch, array, view, tile, channels, first, pitch, vectors, is_source, 0)
+    gather(plan, scratch, array, second_view, tile, channels, second, pitch, vectors, is_source, 0)
     for i in range(0, size, LANES):
         store(copy + i, pair(load(first + i), load(second + i)))

@@ -2,7 +2,7 @@
 
 from jaxcnn.kernels.conv import direct, winograd
 from jaxcnn.kernels.conv.expansion import pack_expansion
-from jaxcnn.kernels.conv.gather import gather, gather_pairs
+from jaxcnn.kernels.conv.gather import gather, gather_pairs, lines_shared
 from jaxcnn.kernels.conv.pack import columns_in, expect_slab, first_weight, pack_slab
 from jaxcnn.kernels.conv.prefetch import empty_queue, expect, expect_tile
 from jaxcnn.kernels.conv.records import (
@@ -91,7 +91,8 @@ def convolve(
     weights = weights + first_weight(plan, block)
     if task == 0:
         zero[0] = 0
-    fresh, memo[0] = memo[0] != block, block
+    kept = lines_shared(shared.source, tile) if memo[0] == task - 1 else 0
+    fresh, memo[0] = memo[0] // shared.tiles != block, task
 
     queue, expanded = empty_queue(scratch), shared.expansion.weights.inputs
     if expanded and fresh:
@@ -105,9 +106,11 @@ def convolve(
     copy, before = scratch + shared.copy, vectors_before + first_input
     if item_size(x) == 2 and shared.pairs:
         clear(copy, shared.copy_size if fresh and count % 2 else 0)  # nothing else writes the spare halves
-        gather(shared, scratch, x, shared.source, tile, count, like(x, copy), 2 * shared.pitch, before, 1)
+        gather(
+            shared, scratch, x, shared.source, tile, count, like(x, copy), 2 * shared.pitch, before, 1, kept
+        )
     else:
-        gather(shared, scratch, x, shared.source, tile, count, copy, shared.pitch, before, 1)
+        gather(shared, scratch, x, shared.source, tile, count, copy, shared.pitch, before, 1, kept)
 
     all_panels = packed + block * plan.slabs * plan.slab_step if plan.is_packed else scratch + shared.panels
     mode, seen = direct.mode_for_tile(plan, scratch), 0
@@ -177,7 +180,8 @@ def correlate(
                 shared, scratch, x, source, plan.second_source, tile, count, copy, shared.pitch, vectors, 1
             )
         else:
-            gather(shared, scratch, x, source, tile, count, copy, shared.pitch, vectors, 1)
+            kept = lines_shared(source, tile) if tile > first_tile else 0
+            gather(shared, scratch, x, source, tile, count, copy, shared.pitch, vectors, 1, kept)
         if shared.method == WINOGRAD:
             has_sums = winograd.add_tile(
                 plan, scratch, tile, y, copy + planes[plane], corners, rows, point_rows, depths,

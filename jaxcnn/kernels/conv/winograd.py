@@ -150,7 +150,7 @@ def add_tile(
     shared = plan.shared
     patches, cotangents = positions_in(tile, shared.sizes), scratch + shared.plain
     panels, pitch, step = scratch + shared.panels, min(PANEL, shared.columns), shared.panel_size // POINTS
-    gather(shared, scratch, y, shared.target, tile, columns, cotangents, shared.columns, scratch, 0)
+    gather(shared, scratch, y, shared.target, tile, columns, cotangents, shared.columns, scratch, 0, 0)
     transform_patches(shared, scratch, copy, corners, patches, inputs, False)
     count = list_pixels(shared, scratch, tile, corners, patches)
     line = shared.target.width.cells * shared.columns

@@ -4,7 +4,8 @@ A kernel is a `function(task, memo, scratch, plan, *operands, *results)` that do
 run in any order on any thread, and write separate parts of the results. `scratch` is the thread's own.
 `memo[0]` starts at -1, and lets a task tell the thread's next what it left in `scratch`.
 
-The annotations give each buffer's dtype: `Floats`, `Ints`, or `Maps`, which are all float32 or all bfloat16.
+The annotations give each buffer's dtype: `Floats`, `Halves`, `Ints`, or `Maps`, which are all of the
+first or all of the second.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxcnn.kernels.runtime import compiling, workers
-from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, layout, signature
+from jaxcnn.kernels.simd.memory import Floats, Halves, Ints, Maps, layout, signature
 from jaxcnn.window import Shape
 
 
@@ -44,7 +45,12 @@ def launch(
     if not len(operands) + len(results) == len(kinds) < workers.MOST_BUFFERS:
         raise TypeError(f"{function.__name__} has the wrong number of buffers")
     narrow = are_narrow(*(array for array, kind in zip(operands, kinds, strict=False) if kind is Maps))
-    dtypes = {Floats: np.float32, Ints: np.int32, Maps: jnp.bfloat16 if narrow else np.float32}
+    dtypes = {
+        Floats: np.float32,
+        Halves: jnp.bfloat16,
+        Ints: np.int32,
+        Maps: jnp.bfloat16 if narrow else np.float32,
+    }
     arrays = [
         (np.zeros(1) if array is None else array).astype(dtypes[kind])
         for array, kind in zip(operands, kinds, strict=False)

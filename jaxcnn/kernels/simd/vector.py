@@ -174,10 +174,41 @@ def _as_floats(builder: Any, stored: Any) -> Any:
     return stored if stored.type == FLOATS else first_of(builder, builder.zext(stored, INTS))
 
 
-def _vector_at(builder: Any, pointer: Any) -> tuple[Any, str, int]:
-    """A pointer to the whole vector, LLVM's name for its type, and the size of an item."""
-    kind, name, size = (HALVES, "i16", 2) if holds_halves(pointer) else (FLOATS, "f32", 4)
-    return builder.bitcast(pointer, kind.as_pointer()), f"v{LANES}{name}.p0", size
+def _vector_at(builder: Any, pointer: Any) -> tuple[Any, int]:
+    """A pointer to the whole vector, and the size of an item."""
+    kind, size = (HALVES, 2) if holds_halves(pointer) else (FLOATS, 4)
+    return builder.bitcast(pointer, kind.as_pointer()), size
+
+
+def _masked(builder: Any, pointer: Any, count: Any, value: Any = None) -> Any:
+    """Load the first lanes of a vector, or store those of `value`."""
+    vector, size = _vector_at(builder, pointer)
+    kind, mask = vector.type.pointee, first_lanes(builder, count)
+    in_pairs = size == 2 and LANES < 16  # only AVX-512 can mask halves
+    unit, name = kind, f"v{LANES}{'i16' if size == 2 else 'f32'}.p0"
+    if in_pairs:
+        unit, name = ir.VectorType(INT, LANES // 2), f"v{LANES // 2}i32.p0"
+        mask = builder.shuffle_vector(mask, mask, unit(list(range(1, LANES, 2))))
+    args = builder.bitcast(pointer, unit.as_pointer()), INT(size), mask
+    if value is None:
+        loaded = builder.bitcast(llvm(builder, f"masked.load.{name}", unit, *args, unit(None)), kind)
+    else:
+        llvm(builder, f"masked.store.{name}", ir.VoidType(), builder.bitcast(value, unit), *args)
+    result, last = cgutils.alloca_once_value(builder, value or loaded), builder.sub(count, WORD(1))
+    if in_pairs:  # an odd count leaves one half over
+        with builder.if_then(builder.icmp_signed("==", builder.srem(count, WORD(2)), WORD(1))):
+            cell = builder.gep(pointer, [last])
+            if value is None:
+                half = every_lane(builder, builder.load(cell))
+                builder.store(
+                    builder.select(
+                        builder.xor(first_lanes(builder, count), first_lanes(builder, last)), half, loaded
+                    ),
+                    result,
+                )
+            else:
+                builder.store(builder.extract_element(value, last), cell)
+    return builder.load(result)
 
 
 @instruction(Vector, Maps, Vector)
@@ -190,16 +221,15 @@ def rounded(builder: Any, pointer: Any, value: Any) -> Any:
 @instruction(Vector, Maps, Int)
 def load(builder: Any, pointer: Any, count: Any = None) -> Any:
     """A vector from memory. With a `count` below `LANES`, the other lanes are zero and are not read."""
-    vector, name, size = _vector_at(builder, pointer)
+    vector, size = _vector_at(builder, pointer)
     if count is None:
         return _as_floats(builder, builder.load(vector, align=size))
-    result, kind = cgutils.alloca_once(builder, FLOATS), vector.type.pointee
+    result = cgutils.alloca_once(builder, FLOATS)
     with builder.if_else(builder.icmp_signed(">=", count, WORD(LANES)), likely=True) as (whole, part):
         with whole:
             builder.store(load(builder, pointer), result)
         with part:
-            args = vector, INT(size), first_lanes(builder, count), kind(None)
-            builder.store(_as_floats(builder, llvm(builder, f"masked.load.{name}", kind, *args)), result)
+            builder.store(_as_floats(builder, _masked(builder, pointer, count)), result)
     return builder.load(result)
 
 
@@ -207,7 +237,7 @@ def load(builder: Any, pointer: Any, count: Any = None) -> Any:
 @instruction(Nothing, Maps, Vector, Int)
 def store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
     """Write a vector, or no more than its first `count` lanes."""
-    (vector, name, size), value = _vector_at(builder, pointer), _as_stored(builder, pointer, value)
+    (vector, size), value = _vector_at(builder, pointer), _as_stored(builder, pointer, value)
     if count is None:
         builder.store(value, vector, align=size)
         return
@@ -215,8 +245,7 @@ def store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
         with whole:
             builder.store(value, vector, align=size)
         with part:
-            args = value, vector, INT(size), first_lanes(builder, count)
-            llvm(builder, f"masked.store.{name}", ir.VoidType(), *args)
+            _masked(builder, pointer, count, value)
 
 
 @instruction(Nothing, Maps, Vector, Int, Int)
@@ -225,7 +254,7 @@ def store_far(builder: Any, pointer: Any, value: Any, count: Any, bypass: Any) -
     if holds_halves(pointer) or LANES < 16:  # part of a line, which would reach memory by itself
         store(builder, pointer, value, count)
         return
-    vector, _, size = _vector_at(builder, pointer)
+    vector, size = _vector_at(builder, pointer)
     aligned = builder.icmp_signed(
         "==", builder.and_(builder.ptrtoint(pointer, WORD), WORD(size * LANES - 1)), WORD(0)
     )
