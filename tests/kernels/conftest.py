@@ -74,7 +74,15 @@ def between_guards():
             mock.patch.object(jax.ffi, "ffi_call", run_between_guards),
             mock.patch.object(compiling, "target", compiling.compiled),
             # JAX would compile these for each shape.
-            mock.patch.multiple(jnp, stack=np.stack, pad=np.pad, where=np.where, ones=np.ones),
+            mock.patch.multiple(
+                jnp,
+                stack=np.stack,
+                split=np.split,
+                concatenate=np.concatenate,
+                pad=np.pad,
+                where=np.where,
+                ones=np.ones,
+            ),
         ):
             yield catalogue
 

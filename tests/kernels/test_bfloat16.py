@@ -105,7 +105,9 @@ def test_expansion(between_guards, side, stride, inputs, channels):
 @given(st.integers(3, 300), channel_counts, st.sampled_from([2, 17]))
 def test_passes_give_float32s_results_rounded(between_guards, rows, channels, side):
     x, dy, residual = narrow(3, 1, rows, side, channels)
-    mean, gain, bias, slope = np.round(16 * normal(4, channels)) / 16  # so that products are exact, fused or not
+    mean, gain, bias, slope = (
+        np.round(16 * normal(4, channels)) / 16
+    )  # so that products are exact, fused or not
     window = Window.over((rows, side), side, 2, "same", 1)  # the larger has more taps than bfloat16 can count
 
     def results(kernels, x, dy, residual):

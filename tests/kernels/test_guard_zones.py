@@ -146,6 +146,16 @@ def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs,
         )
 
 
+@given(
+    st.lists(st.tuples(st.integers(6, 12), st.integers(3, 6)), min_size=2, max_size=3),
+    st.integers(0, 3),
+    st.sampled_from([(1, 1, 1), (1, 70, 5), (1, 9, 40), (4, 2, 2)]),
+)
+def test_winograd_on_larger_windows(between_guards, axes, padding, channels):
+    with preferring(WINOGRAD):
+        check_convolution(between_guards, Window.over(*zip(*axes, strict=True), 1, padding, 1), 2, *channels)
+
+
 @given(st.tuples(*[st.integers(3, 9)] * 3), *[st.integers(1, 3)] * 3, channel_counts, channel_counts)
 def test_winograd_on_volumes(between_guards, size, depth, stride, padding, inputs, outputs):
     window = Window.over(size, (depth, 3, 3), (stride, 1, 1), padding, (padding, 1, 1))

@@ -55,14 +55,15 @@ def test_few_channels_and_narrow_groups(between_guards, window, groups, inputs, 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e6, NETCDF_FILL, 0.0])
 @given(
-    st.lists(st.integers(3, 14), min_size=2, max_size=3),
+    st.lists(st.integers(5, 12), min_size=2, max_size=3),
+    st.sampled_from([3, 3, 4, 5]),
     st.integers(0, 2),
     st.sampled_from([(1, 8, 8), (1, 70, 20), (1, 16, 130), (4, 4, 4)]),
     DTYPES,
 )
-def test_winograd(between_guards, value, size, padding, channels, dtype):
+def test_winograd(between_guards, value, size, side, padding, channels, dtype):
     with preferring(WINOGRAD):
-        check_windows(between_guards, Window.over(size, 3, 1, padding, 1), *channels, value, dtype)
+        check_windows(between_guards, Window.over(size, side, 1, padding, 1), *channels, value, dtype)
 
 
 @given(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from jaxcnn.cores import CORES
-from jaxcnn.kernels.conv import costs
+from jaxcnn.kernels.conv import blocks, costs
 from jaxcnn.kernels.conv.gemm import PANEL
 from jaxcnn.kernels.conv.records import COL2IM, DEPTHWISE, DIRECT, WINOGRAD
 from jaxcnn.kernels.conv.tiles import Tiles
@@ -34,7 +34,7 @@ def _candidates(problem: Problem, may_split: bool) -> Iterator[Work]:
         has_pairs = Work(problem, merged=merged).inputs > 1
     pairs = problem.narrow and MULTIPLIES_PAIRS and has_pairs
     yield Work(problem, DIRECT, merged, 1, pairs)
-    if (window.size[-2:], window.stride[-2:], window.dilation[-2:]) == ((3, 3), (1, 1), (1, 1)):
+    if window.stride[-2:] == window.dilation[-2:] == (1, 1) and set(window.size[-2:]) <= set(blocks.SIDES):
         yield Work(problem, WINOGRAD, merged)  # in float32: with bfloat16 products it is too inexact
     if groups > 1 or outputs > LANES:
         return

@@ -6,7 +6,7 @@ from jaxcnn.kernels.conv.gemm import PANEL
 from jaxcnn.kernels.conv.records import COL2IM, DEPTHWISE, WINOGRAD
 from jaxcnn.kernels.conv.tiles import Tiles
 from jaxcnn.kernels.conv.transforms import POINTS
-from jaxcnn.kernels.conv.work import Work
+from jaxcnn.kernels.conv.work import KERNEL, Work
 from jaxcnn.kernels.simd.target import LANES
 from jaxcnn.kernels.sizes import CACHE, ceil_div
 
@@ -32,7 +32,9 @@ def of_method(work: Work) -> float:
     terms = work.floats * work.taps * _row(work.outputs * work.run)
     if work.method != WINOGRAD:
         return positions * terms / work.merged
-    vectors = work.taps // 9 * ceil_div(work.inputs, LANES) + ceil_div(work.outputs, LANES)
+    blocks = work.taps // 9  # the kernel's gradient transforms the outputs anew for each
+    outputs = ceil_div(work.outputs, LANES) * (blocks if work.problem.solve_for == KERNEL else 1)
+    vectors = blocks * ceil_div(work.inputs, LANES) + outputs
     patch = terms / 9 * POINTS + TRANSFORM * vectors
     return (positions * patch + terms / 9 * KERNEL_TRANSFORM) / work.merged
 

@@ -90,6 +90,12 @@ def _slabs(work: Work) -> tuple[np.ndarray, np.ndarray]:
     return phases, np.array(slabs)
 
 
+def _blocks(work: Work) -> np.ndarray:
+    """For each tap, which of Winograd's blocks it lies in."""
+    _, plane, row, column = np.indices([len(axis.offsets) for axis in work.axes]).reshape(4, -1)
+    return (4 * plane + row // 3 * 2 + column // 3) * (work.method == WINOGRAD)
+
+
 def _layout(work: Work) -> Weights:
     """How to read the weights, once they are widened or merged."""
     if work.problem.solve_for == INPUT and work.run == 1 and work.method != DEPTHWISE:
@@ -150,10 +156,10 @@ def convolution(work: Work, before: Steps, after: Steps) -> Planned:
     bypass = is_far(shape, work.outputs) and not (rereads or problem.narrow)
     layout, cells = _layout(work), shared.source.tap_cells(work.axes)
     plan = ConvolutionPlan(
-        shared, layout, work.run, work.run * work.merged > 1, problem.is_packed, len(slabs), slab_step,
+        shared, layout, work.run, work.is_sparse, problem.is_packed, len(slabs), slab_step,
         _is_one_line(shared.target), after._replace(channels=channels, bypass=bypass), totals * channels,
     )  # fmt: skip
-    order = np.lexsort((cells, phases))
+    order = np.lexsort((cells, _blocks(work), phases))
     tables = (
         tiles.corners(shared.source) * shared.pitch,
         np.arange(patches) * shared.patches.row_step,
@@ -194,7 +200,7 @@ def kernel_grad(work: Work, before: Steps) -> Planned:
     # A part is worth a copy of the result only if it sums many positions.
     worthwhile = math.prod(work.grid) // (128 if is_winograd else 512)
     parts = 2 ** int(math.log2(max(min(MOST_TASKS // blocks, worthwhile, tiles.total), 1)))
-    cells = shared.source.tap_cells(work.axes) * shared.pitch
+    cells = shared.source.tap_cells(work.axes)[np.argsort(_blocks(work), stable=True)] * shared.pitch
     plan = KernelGradPlan(
         shared, _second_half(work, shared.source), _second_half(work, shared.target),
         parts, planes, taps, rows, row_blocks,

@@ -78,7 +78,7 @@ class ConvolutionPlan(NamedTuple):
     shared: Plan
     weights: Weights
     run: int  # pixels per position; see `widen`
-    is_sparse: bool  # the weights were widened
+    is_sparse: bool  # the weights are filled up with minus zeros
     is_packed: bool  # they were packed ahead
     slabs: int
     slab_step: int  # zero if there is no other tile to keep the packed weights for

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax import Array
 
-from jaxcnn.kernels.conv import choose, col2im, plan, tasks
+from jaxcnn.kernels.conv import blocks, choose, col2im, plan, tasks
 from jaxcnn.kernels.conv.expansion import SHORTEST_LINE
 from jaxcnn.kernels.conv.pack import pack_ahead
 from jaxcnn.kernels.conv.records import COL2IM, METHODS, WINOGRAD
-from jaxcnn.kernels.conv.widen import block_diagonal, diagonal_blocks, join_shares, widen
+from jaxcnn.kernels.conv.widen import block_diagonal, diagonal_blocks, join_shares, widen, with_plain_zeros
 from jaxcnn.kernels.conv.work import INPUT, KERNEL, OUTPUT, Problem, Work
 from jaxcnn.kernels.norms.batch_norm import activation_grad
 from jaxcnn.kernels.rows.epilogue import Epilogue, Steps, unpack
@@ -84,18 +84,20 @@ def conv_kernel_grad(
     x: Array, y: Array, window: Window, groups: int, before: Epilogue | None = None
 ) -> Array:
     """The cotangent of a convolution's kernel, from its output's and from its input before any epilogue."""
-    channels, (steps, vectors, _) = (x.shape[-1] // groups, y.shape[-1] // groups), unpack(before)
-    work = choose.cheapest(Problem(KERNEL, window, len(x), groups, *channels, are_narrow(x, y)))
+    inputs, outputs, (steps, vectors, _) = x.shape[-1] // groups, y.shape[-1] // groups, unpack(before)
+    work = choose.cheapest(Problem(KERNEL, window, len(x), groups, inputs, outputs, are_narrow(x, y)))
     record, tables, count, scratch = plan.kernel_grad(work, steps)
-    size = (*window.size[:-1], len(work.axes[3].offsets)) if window.size else ()
-    shape = record.parts, *(size or (1,) * (work.run > 1)), work.inputs, y.shape[-1] * work.run
+    shape = record.parts, *(len(axis.offsets) for axis in work.axes[1:]), work.inputs, y.shape[-1] * work.run
     with jax.named_scope(METHODS[work.method]):
         (parts,) = launch(
             tasks.correlate, record, [*tables, x, y, vectors], [shape], tasks=count, scratch=scratch
         )
+    gradient = sum_rows(parts)
     if work.run > 1:
-        return join_shares(sum_rows(parts), work.problem.axes[3], work.run).reshape(*window.size, *channels)
-    return diagonal_blocks(sum_rows(parts), groups, work.merged)
+        gradient = join_shares(gradient, work.problem.axes[3], work.run)
+    if work.method == WINOGRAD:
+        gradient = blocks.join_blocks(gradient, window.size)
+    return diagonal_blocks(gradient, groups, work.merged).reshape(*window.size, inputs, -1)
 
 
 def _problem(
@@ -117,7 +119,12 @@ def _convolve(
     other: Array | None,
 ) -> Sequence[Array]:
     problem, (record, tables, count, scratch) = work.problem, plan.convolution(work, before, after)
-    weights = block_diagonal(weights.astype("float32"), problem.groups, work.merged)
+    weights = weights.astype("float32")
+    weights = block_diagonal(
+        with_plain_zeros(weights) if work.is_sparse else weights, problem.groups, work.merged
+    )
+    if work.method == WINOGRAD:
+        weights = blocks.split_weights(weights)
     if work.run > 1:
         weights = widen(problem.axes[3], work.run, weights, problem.solve_for == INPUT)
     packed, tiles, channels = None, record.shared.tiles, record.shared.target.channels

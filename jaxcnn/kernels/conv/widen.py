@@ -27,7 +27,8 @@ def _rows(axis: Taps, pixels: int) -> np.ndarray:
     return np.unique(cells, return_inverse=True)[1]
 
 
-def _with_plain_zeros(weights: Array) -> Array:
+def with_plain_zeros(weights: Array) -> Array:
+    """So that no real weight passes for filling."""
     return jnp.where(weights == 0, np.float32(0), weights)
 
 
@@ -36,7 +37,7 @@ def widen(axis: Taps, pixels: int, weights: Array, transposed: bool) -> Array:
     rows, count = _rows(axis, pixels), len(axis.offsets)
     picks = np.full((rows.max() + 1, pixels), count, np.int32)
     picks[rows, np.arange(len(rows))[:, None] * axis.period + axis.phases] = np.arange(count)
-    weights = _with_plain_zeros(weights).reshape(-1, count, *weights.shape[-2:])
+    weights = weights.reshape(-1, count, *weights.shape[-2:])
     weights = weights.swapaxes(2, 3) if transposed else weights
     weights = jnp.pad(weights, [(0, 0), (0, 1), (0, 0), (0, 0)], constant_values=-0.0)[:, picks]
     return weights.swapaxes(2, 3).reshape(math.prod(weights.shape[:2]), weights.shape[3], -1)
@@ -57,7 +58,7 @@ def block_diagonal(weights: Array, groups: int, merged: int) -> Array:
     if merged == 1:
         return weights
     *window, inputs, channels = weights.shape
-    weights = _with_plain_zeros(weights).reshape(-1, 1, inputs, channels)
+    weights = weights.reshape(-1, 1, inputs, channels)
     spread = jnp.where(_blocks(channels, groups, merged), weights, np.float32(-0.0))
     return spread.reshape(*window, merged * inputs, channels)
 

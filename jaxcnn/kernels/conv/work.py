@@ -5,9 +5,10 @@ import functools
 import math
 from typing import NamedTuple
 
+from jaxcnn.kernels.conv.blocks import in_blocks
 from jaxcnn.kernels.conv.geometry import Reach, Taps, backward_taps, forward_taps, simplified
 from jaxcnn.kernels.conv.records import DEPTHWISE, DIRECT, WINOGRAD
-from jaxcnn.kernels.conv.transforms import SIDE, SQUARE
+from jaxcnn.kernels.conv.transforms import SQUARE
 from jaxcnn.kernels.conv.widen import widened
 from jaxcnn.kernels.sizes import ceil_div
 from jaxcnn.window import Shape, Window
@@ -73,8 +74,15 @@ class Work:
 
     @functools.cached_property
     def axes(self) -> list[Taps]:
-        *axes, width = self.problem.axes
-        return [*axes, widened(width, self.run) if self.run > 1 else width]
+        *axes, height, width = self.problem.axes
+        if self.method == WINOGRAD:
+            return [*axes, in_blocks(height), in_blocks(width)]
+        return [*axes, height, widened(width, self.run) if self.run > 1 else width]
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the weights are filled up with minus zeros."""
+        return self.run * self.merged > 1 or self.axes != self.problem.axes
 
     @property
     def taps(self) -> int:
@@ -86,7 +94,7 @@ class Work:
         source = list(map(Reach.of, self.axes))
         target = [Reach(axis.target, axis.period, 0, 1) for axis in self.axes]
         for i in (2, 3) if self.method == WINOGRAD else ():
-            source[i] = source[i]._replace(stride=SQUARE, count=SIDE)
+            source[i] = source[i]._replace(stride=SQUARE, count=source[i].count + SQUARE - 1)
             target[i] = target[i]._replace(stride=SQUARE, count=SQUARE)
         if self.run > 1 and self.problem.solve_for == KERNEL:
             target[3] = Reach(target[3].size // self.run, 1, 0, 1)
