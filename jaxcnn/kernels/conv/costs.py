@@ -12,6 +12,7 @@ from jaxcnn.kernels.sizes import CACHE, ceil_div
 
 MOVE = 8  # a vector from beyond the L2 cache
 TASK = 2000
+STRIP = 4  # to start a vector of sums and to store it
 TRANSFORM = 250  # of a patch of vectors, or back to a square
 KERNEL_TRANSFORM = 400
 COLUMN = 24  # for col2im, to store a vector and to add it
@@ -35,7 +36,7 @@ def of_method(work: Work) -> float:
     blocks = work.taps // 9  # the kernel's gradient transforms the outputs anew for each
     outputs = ceil_div(work.outputs, LANES) * (blocks if work.problem.solve_for == KERNEL else 1)
     vectors = blocks * ceil_div(work.inputs, LANES) + outputs
-    patch = terms / 9 * POINTS + TRANSFORM * vectors
+    patch = terms / 9 * POINTS * (1 + STRIP / work.floats) + TRANSFORM * vectors
     return (positions * patch + terms / 9 * KERNEL_TRANSFORM) / work.merged
 
 

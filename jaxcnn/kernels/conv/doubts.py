@@ -5,6 +5,8 @@ each quarter of a square have a 2×2 block of the patch in common. So the square
 tiny beside the patch: next to a value that means "no data", say, or in a black region.
 """
 
+import math
+
 from jaxcnn.kernels.conv.gemm import SPARE_ROWS
 from jaxcnn.kernels.conv.records import Plan
 from jaxcnn.kernels.conv.tiles import start
@@ -15,7 +17,6 @@ from jaxcnn.kernels.simd.vector import Vector, any_lane, first_lanes, load, spla
 
 RATIO = 512.0  # of a patch's magnitude to a block's, which is 9 if all cells are alike
 LARGEST = 1e34  # beyond which a transform could overflow
-WHOLE = 0b1111  # a bit for each quarter
 
 
 @inline
@@ -35,13 +36,16 @@ def edge(first: Floats, step: int) -> Vector:
 
 
 @inline
-def exceeds(patch: Vector, block: Vector) -> int:
-    return int(any_lane(~(sum_of_lanes(patch - block * RATIO) <= 0.0)))
+def excess(patch: Vector, block: Vector) -> Vector:
+    return sum_of_lanes(patch - block * RATIO)
 
 
 @inline
-def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> int:
-    """The quarters of a patch's square whose block is tiny."""
+def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> Vector:
+    """A lane for each quarter of a patch's square, which is positive or NaN if its block is tiny.
+
+    Those of the slabs of one sum add up.
+    """
     rim = a = b = c = d = splat(0)
     for j in range(0, channels, LANES):
         cell, real = patch + j, first_lanes(channels - j)
@@ -53,17 +57,29 @@ def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> int:
         d += where(real, block(cell + (3 * line + 3 * pitch), line, pitch), 0.0)
     whole = rim + (a + b) + (c + d)
     if any_lane(~(whole < LARGEST)):
-        return WHOLE
+        return splat(math.nan)
     least_above, least_below = where(a < b, a, b), where(c < d, c, d)
-    if not exceeds(whole, where(least_above < least_below, least_above, least_below)):  # most end here
-        return 0
-    return exceeds(whole, a) | exceeds(whole, b) << 1 | exceeds(whole, c) << 2 | exceeds(whole, d) << 3
+    bound = excess(whole, where(least_above < least_below, least_above, least_below))
+    if any_lane(bound <= 0.0):  # most end here
+        return bound
+    above = where(first_lanes(1), excess(whole, a), excess(whole, b))
+    return where(first_lanes(2), above, where(first_lanes(3), excess(whole, c), excess(whole, d)))
+
+
+@inline
+def doubts_in(plan: Plan, scratch: Floats, patch: int) -> Floats:
+    return scratch + (plan.doubts + patch * LANES)
+
+
+@inline
+def is_in_doubt(plan: Plan, scratch: Floats, patch: int) -> bool:
+    return any_lane(~(load(doubts_in(plan, scratch, patch)) <= 0.0))
 
 
 @inline
 def sources_in(plan: Plan, scratch: Floats) -> Ints:
     """For each pixel in doubt, where its window starts in the tile's copy."""
-    return as_ints(scratch + (plan.doubts + plan.sizes.whole))
+    return as_ints(doubts_in(plan, scratch, plan.sizes.whole))
 
 
 @inline
@@ -75,17 +91,20 @@ def targets_in(plan: Plan, scratch: Floats) -> Ints:
 @routine
 def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: int) -> int:
     """Fill those two tables, and return their length. Doubts about pixels past the edge are dropped."""
-    view, doubts, count = plan.target, as_ints(scratch + plan.doubts), 0
+    view, count = plan.target, 0
     sources, targets = sources_in(plan, scratch), targets_in(plan, scratch)
     across, down = view.width.cells // SQUARE, view.height.cells // SQUARE
     rows, columns = view.height.size - start(view.height, tile), view.width.size - start(view.width, tile)
     for patch in range(patches):
-        if not doubts[patch]:
+        if not is_in_doubt(plan, scratch, patch):
             continue
         top, left = patch // across * SQUARE, patch % across * SQUARE
         height, width = min(rows - top % (down * SQUARE), SQUARE), min(columns - left, SQUARE)
-        doubts[patch] &= (WHOLE if height > 2 else 0b0011) & (WHOLE if width > 2 else 0b0101)  # that exist
-        for i in range(height if doubts[patch] else 0):
+        doubts = doubts_in(plan, scratch, patch)
+        for quarter in range(LANES):
+            if quarter // 2 * 2 >= height or quarter % 2 * 2 >= width:
+                doubts[quarter] = 0
+        for i in range(height if is_in_doubt(plan, scratch, patch) else 0):
             for j in range(width):
                 sources[count] = corners[patch] + (i * plan.source.width.cells + j) * plan.pitch
                 targets[count] = ((top + i) * view.width.cells + left + j) * plan.columns

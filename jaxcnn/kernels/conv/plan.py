@@ -69,7 +69,7 @@ def _shared(
         pitch=pitch,
         copy=scratch.take(copy_size + SPARE_ROWS * pitch + LANES),
         copy_size=copy_size,
-        doubts=scratch.take(patches + 2 * (SQUARE**2 * patches + SPARE_ROWS)),
+        doubts=scratch.take(LANES * patches + 2 * (SQUARE**2 * patches + SPARE_ROWS)),
         **places,
     )  # fmt: skip
 

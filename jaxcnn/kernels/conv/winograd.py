@@ -1,6 +1,13 @@
 """Winograd's method: the product works between `transforms`, and pixels in `doubts` are computed directly."""
 
-from jaxcnn.kernels.conv.doubts import doubts_about, list_pixels, sources_in, targets_in
+from jaxcnn.kernels.conv.doubts import (
+    doubts_about,
+    doubts_in,
+    is_in_doubt,
+    list_pixels,
+    sources_in,
+    targets_in,
+)
 from jaxcnn.kernels.conv.gather import gather
 from jaxcnn.kernels.conv.gemm import PANEL, multiply, packed
 from jaxcnn.kernels.conv.pack import pack_taps
@@ -28,7 +35,7 @@ from jaxcnn.kernels.conv.transforms import (
     square_to_points,
 )
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows
-from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, as_ints, inline, routine
+from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, inline, routine
 from jaxcnn.kernels.simd.microkernels import BROADCAST
 from jaxcnn.kernels.simd.target import LANES
 from jaxcnn.kernels.simd.vector import load, store
@@ -40,12 +47,12 @@ def transform_patches(
 ) -> None:
     """Take each patch of a tile's copy to its points, and note the doubts about it, or add to them."""
     line, pitch, step = plan.source.width.cells * plan.pitch, plan.pitch, plan.patches.point_step
-    doubts = as_ints(scratch + plan.doubts)
     for patch in range(patches):
         cell, points = copy + corners[patch], scratch + (plan.patches.start + patch * plan.patches.row_step)
         for c in range(0, channels, LANES):
             patch_to_points(cell + c, line, pitch, points + c, SIDE * step, step)
-        doubts[patch] = doubts_about(cell, line, pitch, channels) | (doubts[patch] if adds else 0)
+        doubts, place = doubts_about(cell, line, pitch, channels), doubts_in(plan, scratch, patch)
+        store(place, doubts + load(place) if adds else doubts)
 
 
 @routine
@@ -160,7 +167,7 @@ def add_tile(
             points = panels + (packed(j, shared.panel_size) + patch * pitch)
             square_to_points(square + j, line, shared.columns, points, SIDE * step, step)
         row = scratch + (shared.patches.start + patch * shared.patches.row_step)
-        for point in range(POINTS if as_ints(scratch + shared.doubts)[patch] else 0):
+        for point in range(POINTS if count and is_in_doubt(shared, scratch, patch) else 0):
             clear(row + point * shared.patches.point_step, inputs)
     multiply_points(shared, scratch, 0, point_rows, inputs, depths, patches, panels, columns, accumulate)
     if not count:
