@@ -5,8 +5,6 @@ each quarter of a square have a 2×2 block of the patch in common. So the square
 tiny beside the patch: next to a value that means "no data", say, or in a black region.
 """
 
-import math
-
 from jaxcnn.kernels.conv.gemm import SPARE_ROWS
 from jaxcnn.kernels.conv.records import Plan
 from jaxcnn.kernels.conv.tiles import start
@@ -15,36 +13,36 @@ from jaxcnn.kernels.simd.memory import Floats, Ints, as_ints, inline, routine
 from jaxcnn.kernels.simd.target import LANES
 from jaxcnn.kernels.simd.vector import Vector, any_lane, first_lanes, load, splat, sum_of_lanes, where
 
-RATIO = 512.0  # of a patch's magnitude to a block's, which is 9 if all cells are alike
-LARGEST = 1e34  # beyond which a transform could overflow
+RATIO = 2.0**18  # of a patch's sum of squares to a block's, which is 9 if all cells are alike
 
 
 @inline
-def two_cells(first: Floats, step: int) -> Vector:
-    return abs(load(first)) + abs(load(first + step))
+def add_square(total: Vector, cell: Floats) -> Vector:
+    return total + load(cell) * load(cell)
 
 
 @inline
 def block(first: Floats, line: int, pitch: int) -> Vector:
-    return two_cells(first, pitch) + two_cells(first + line, pitch)
+    above = add_square(load(first) * load(first), first + pitch)
+    return add_square(add_square(above, first + line), first + (line + pitch))
 
 
 @inline
 def edge(first: Floats, step: int) -> Vector:
     """Five cells of a patch's rim."""
-    return two_cells(first, step) + two_cells(first + 2 * step, step) + abs(load(first + 4 * step))
+    return add_square(block(first, 2 * step, step), first + 4 * step)
 
 
 @inline
 def excess(patch: Vector, block: Vector) -> Vector:
-    return sum_of_lanes(patch - block * RATIO)
+    return sum_of_lanes(patch * (1 / RATIO) - block)
 
 
 @inline
 def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> Vector:
     """A lane for each quarter of a patch's square, which is positive or NaN if its block is tiny.
 
-    Those of the slabs of one sum add up.
+    Those of the slabs of one sum add up. Values that could overflow a transform overflow here first.
     """
     rim = a = b = c = d = splat(0)
     for j in range(0, channels, LANES):
@@ -56,8 +54,6 @@ def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> Vector:
         c += where(real, block(cell + (3 * line + pitch), line, pitch), 0.0)
         d += where(real, block(cell + (3 * line + 3 * pitch), line, pitch), 0.0)
     whole = rim + (a + b) + (c + d)
-    if any_lane(~(whole < LARGEST)):
-        return splat(math.nan)
     least_above, least_below = where(a < b, a, b), where(c < d, c, d)
     bound = excess(whole, where(least_above < least_below, least_above, least_below))
     if any_lane(bound <= 0.0):  # most end here
