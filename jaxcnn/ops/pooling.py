@@ -215,7 +215,7 @@ class WindowSum(Op):
 
     def kernel(self, *args: Array) -> Arrays:
         channels = args[0].shape[-1]
-        weights = jnp.full((*self.window.size, 1, channels), self.weight, args[0].dtype)
+        weights = jnp.full((*self.window.size, 1, channels), self.weight, jnp.float32)
         return Convolution(self.window, channels, INPUT if self.transposed else OUTPUT).kernel(
             args[0], weights
         )

@@ -82,8 +82,18 @@ for count in 10_000, 100_000:
     assert after - before < 2 * 2**20
 
 
+def run_for(target, profile, *tests):
+    paths = (str(Path(__file__).parent / test) for test in tests)
+    assert (
+        " passed" in python("-m", "pytest", *paths, JAXCNN_TARGET=target, HYPOTHESIS_PROFILE=profile).stdout
+    )
+
+
+def test_neons_tiles():
+    run_for("neon", "emulated", "test_guard_zones.py::test_grouped_convolution")
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("target", [name for name in ("avx2", "avx512bf16") if name != TARGET])
 def test_another_target(target):
-    tests = str(Path(__file__).with_name("test_guard_zones.py"))
-    assert " passed" in python("-m", "pytest", tests, JAXCNN_TARGET=target, HYPOTHESIS_PROFILE="brief").stdout
+    run_for(target, "brief", "test_guard_zones.py", "test_bfloat16.py", "test_windows.py")
