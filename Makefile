@@ -44,9 +44,10 @@ test-peers: $(VENV)/.test $(VENV)/.bench
 test-gpu-programs: $(VENV)/.cuda
 	PYTHONPATH=$(VENV)/cuda $(BIN)/python -m benchmarks.gpu_programs $(ARGS)
 
-# Left out: the tests that compile the kernels anew in each process, and the one that runs this machine's c++.
-test-arm: ARGS ?= -n 2 --dist=worksteal tests/kernels --ignore=tests/kernels/test_processes.py -k 'not structs' \
-	tests/ops/test_convolution.py::test_the_convolutions_of_real_models
+# Left out: the tests that compile the kernels anew in each process, run this machine's c++ or limit memory,
+# which QEMU ignores.
+test-arm: ARGS ?= -n 2 --dist=worksteal tests/kernels --ignore=tests/kernels/test_processes.py \
+	-k 'not structs and not out_of_memory' tests/ops/test_convolution.py::test_the_convolutions_of_real_models
 test-arm: $(ARM)/.ready
 	HYPOTHESIS_PROFILE=emulated $(TEST_FLAGS) $(ARM_PYTHON) -m pytest $(ARGS)
 

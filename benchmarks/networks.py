@@ -12,6 +12,7 @@ import torch
 from benchmarks import libraries, peers
 from benchmarks.steps import (
     DTYPES,
+    LARGE,
     NETWORKS,
     batch_for,
     fit_epoch,
@@ -71,7 +72,11 @@ def training(names: Sequence[str], dtypes: Sequence[str], compile: bool, flax: b
 
     def rows():
         for name in names or NETWORKS:
-            (x, y), steps, contenders = batch_for(name), {"lenet5": 200, "convnet": 64}.get(name, 8), {}
+            (x, y), steps, contenders = (
+                batch_for(name),
+                {"lenet5": 200, "convnet": 64}.get(name, 4 if name in LARGE else 8),
+                {},
+            )
             for dtype in dtypes:
                 contenders[f"own loop/{dtype}"] = jaxcnn_step(name, x, y, dtype=dtype)
                 contenders[f"fit/{dtype}"] = fit_epoch(name, steps, dtype)

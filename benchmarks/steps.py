@@ -94,7 +94,7 @@ def own_loop(
         axis = None if shared else 0
         start, step, key = jax.vmap(start), jax.vmap(step, (0, axis, axis)), jax.random.split(key, members)
         x, y = (x, y) if shared else (jnp.stack([x] * members), jnp.stack([y] * members))
-    step, carry = jax.jit(step, donate_argnums=0), start(key)
+    step, carry = jax.jit(step, donate_argnums=0), jax.jit(start)(key)
 
     def run():
         nonlocal carry

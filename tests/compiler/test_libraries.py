@@ -43,7 +43,7 @@ def check_library(name):
         passes, on_xla = steps(apply, params, state, X, KEY, train)
         assert on_xla == ["reduce_sum"]  # the global pool
         assert len(passes) == len(steps(functools.partial(MODEL.apply, train=train), *ours, X)[0])
-    check_results(apply, params, state, X, precise=name == "Equinox")
+    check_results(apply, params, state, X, precise=name != "Keras")
 
 
 def check_results(apply, params, state, x, tolerance=1e-4, precise=False):
