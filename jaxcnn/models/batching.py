@@ -20,7 +20,7 @@ from jaxcnn.models.storage import local_path
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Fits = Callable[[Preprocessing], bool]  # whether the model takes inputs of that shape
-_VALUES_PER_BATCH = 16 * 224 * 224 * 3
+_PHOTO = 224 * 224 * 3  # values
 
 
 def files_in(paths: Paths) -> list[Path]:
@@ -75,7 +75,8 @@ def size_for(batch_size: int | None, example: Any) -> int:
     """The batch size that was asked for, or else one that suits examples like this array or pytree."""
     if batch_size is None:
         values = sum(math.prod(part.shape) for part in jax.tree.leaves(example))
-        return min(256, max(1, _VALUES_PER_BATCH // values))
+        photos = min(16, 2 * CORES) if jax.default_backend() == "cpu" else 16  # few stay in a CPU's cache
+        return min(256, max(1, photos * _PHOTO // values))
     check_count("batch_size", batch_size)
     return batch_size
 
