@@ -30,7 +30,7 @@ test-thorough: $(VENV)/.test
 	$(PYTEST) --dist=worksteal -m thorough
 
 test-kernels: $(VENV)/.test
-	$(PYTEST) tests/kernels tests/ops tests/compiler
+	$(PYTEST) -m 'not slow' tests/kernels tests/ops tests/compiler --ignore=tests/kernels/test_processes.py
 
 test-notebooks: $(VENV)/.test
 	$(BIN)/pytest -n 2 --nbmake notebooks

@@ -12,7 +12,7 @@ import torch
 from benchmarks import libraries, peers
 from benchmarks.steps import (
     DTYPES,
-    LARGE,
+    IMAGENET,
     NETWORKS,
     batch_for,
     fit_epoch,
@@ -74,7 +74,7 @@ def training(names: Sequence[str], dtypes: Sequence[str], compile: bool, flax: b
         for name in names or NETWORKS:
             (x, y), steps, contenders = (
                 batch_for(name),
-                {"lenet5": 200, "convnet": 64}.get(name, 4 if name in LARGE else 8),
+                {"lenet5": 200, "convnet": 64}.get(name, 4 if network(name).shape == IMAGENET[0] else 8),
                 {},
             )
             for dtype in dtypes:

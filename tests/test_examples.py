@@ -21,17 +21,20 @@ def test_training_loop():
     assert example("training_loop")["main"](epochs=1) > 0.6
 
 
+@pytest.mark.thorough
 def test_custom_layer():
     accuracy, share = example("custom_layer")["main"](epochs=1)
     assert accuracy > 0.6
     assert share != 0.5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("library", ["flax", "equinox"])
 def test_another_librarys_model_goes_through_fit(library):
     assert example(f"{library}_model")["main"](epochs=1) > 0.6
 
 
+@pytest.mark.thorough
 def test_per_example_gradients():
     names = example("per_example_gradients")
     batch = names["main"]()
@@ -41,6 +44,7 @@ def test_per_example_gradients():
     assert 0 < optax.tree.norm(names["clipped_gradient"](*batch, 0.1)[0]) <= 0.1
 
 
+@pytest.mark.thorough
 def test_segmentation():
     assert example("segmentation")["main"](epochs=3).min() > 0.6  # blind to shape, one would be under 0.5
 

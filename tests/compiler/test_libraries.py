@@ -70,6 +70,7 @@ def check_results(apply, params, state, x, tolerance=1e-4, precise=False):
     assert_gradients_close(got[2], expected[2], tolerance)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["Flax", "Equinox"])
 def test_library(name):
     check_library(name)

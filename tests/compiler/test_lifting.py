@@ -47,6 +47,7 @@ def convolutions(draw):
     return lambda x, kernel: lax.conv_general_dilated(x, kernel, *settings), shapes
 
 
+@pytest.mark.thorough
 @settings(max_examples=2 * settings.default.max_examples)
 @given(convolutions())
 def test_any_convolution_and_the_gradients_that_jax_writes_for_it(case):

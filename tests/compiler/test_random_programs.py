@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -89,6 +90,7 @@ PROGRAMS = st.lists(
 )
 
 
+@pytest.mark.thorough
 @settings(max_examples=2 * settings.default.max_examples, phases=[Phase.generate])  # shrinking takes minutes
 @given(st.sampled_from(["NHWC", "NCHW", "HCWN"]), PROGRAMS, st.integers(2, 6))
 def test_values_and_each_gradient(letters, program, also):

@@ -39,6 +39,7 @@ def usual():
     return output
 
 
+@pytest.mark.thorough
 @on_linux
 def test_a_later_process_compiles_nothing_and_one_core_gives_the_same_bits(usual):
     result = python("-c", "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])" + PROGRAM)

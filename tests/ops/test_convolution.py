@@ -11,7 +11,7 @@ from tests.ops.oracle import assert_agree, assert_close, normal
 from tests.ops.strategies import NAMED_PADDINGS, convolutions, geometries
 
 PAD_MODES = ("zeros", "reflect", "edge", "wrap")
-each_rank = pytest.mark.parametrize("rank", [1, 2, 3])
+each_rank = pytest.mark.parametrize("rank", [1, 2, pytest.param(3, marks=pytest.mark.thorough)])
 
 
 @each_rank

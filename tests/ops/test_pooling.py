@@ -9,7 +9,7 @@ from jaxcnn import JaxcnnError, ops, reference
 from tests.ops.oracle import assert_agree, assert_close, normal
 from tests.ops.strategies import batches, channel_counts, geometries, images, per_axis
 
-each_rank = pytest.mark.parametrize("rank", [1, 2, 3])
+each_rank = pytest.mark.parametrize("rank", [1, 2, pytest.param(3, marks=pytest.mark.thorough)])
 each_library = pytest.mark.parametrize("lib", [ops, reference])
 fewer = settings(max_examples=settings().max_examples // 3)
 

@@ -158,6 +158,7 @@ def test_every_operator_has_a_case():
     assert set(ops.__all__) - set(CASES) == {"filters", "output_size"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "transform",
     [with_value, jvp, grad_of_grad, grad_of_vmap, grad_of_vmap_over_weights, per_example_gradients],
@@ -166,6 +167,7 @@ def test_transform(transform):
     assert_close(quick_jit(transform(everything(ops)))(X, W), expected(transform))
 
 
+@pytest.mark.thorough
 def test_hessian_vector_product():
     assert_close(quick_jit(hessian_vector_product(everything(ops)))(X, W), expected(hessian_vector_product))
 
@@ -178,6 +180,7 @@ def test_checkpoint():
     assert_close(quick_jit(with_value(jax.checkpoint(everything(ops))))(X, W), expected(with_value))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_scan(backend):
     with jaxcnn.backend(backend):

@@ -172,6 +172,7 @@ def test_regression_ranks_by_loss():
     assert (result.metric, result.rows[0]["lr"], result.test) == ("val_loss", 0.1, None)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("writes", [7, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 12))])
 def test_a_killed_sweep_resumes_and_repeats_no_finished_epoch(tmp_path, writes):
     options = {"grid": {"lr": [1e-4, 0.03, 1e-5, 0.003]}, "seeds": 2, "epochs": 3, "halving": 2, "memory": 1}
@@ -204,6 +205,7 @@ def test_a_killed_sweep_resumes_and_repeats_no_finished_epoch(tmp_path, writes):
     assert_same_weights(jaxcnn.load(tmp_path / "model"), run.trained)
 
 
+@pytest.mark.thorough
 def test_a_signal_stops_a_sweep_over_functions_within_an_epoch_and_it_resumes(tmp_path, monkeypatch):
     def build(hp):
         return nn.Sequential(nn.Flatten(), nn.Lambda(hp["function"]), nn.Dense(3)), optax.sgd(0.03)
@@ -223,6 +225,7 @@ def test_a_signal_stops_a_sweep_over_functions_within_an_epoch_and_it_resumes(tm
     assert len(jaxcnn.training.unseen(tmp_path, DATA.train.joined(DATA.test))) == len(DATA.test)
 
 
+@pytest.mark.thorough
 def test_streamed_data_and_your_own_batches_train_like_resident_data(plain, monkeypatch):
     monkeypatch.setattr(feeds, "DEVICE_BYTES", 0)
     streamed = sweep(grid={"lr": [0.03, 0.003]}, seeds=2, epochs=3)
@@ -245,6 +248,7 @@ def test_patience_stops_each_member_at_its_own_time_and_ranks_by_its_best():
     )
 
 
+@pytest.mark.thorough
 def test_each_fold_equals_fit_without_it():
     x, y = examples(50, 0)
     result = sweep(data=(x, y), grid={"lr": [0.03]}, folds=3, batch_size=8, monitor="val_f1", devices=2)
