@@ -257,7 +257,7 @@ class Trained:
 
     def _takes(self, preprocessing: Preprocessing) -> bool:
         try:
-            self._compiled().eval_shape(preprocessing.example(), dtype="float32")  # traced once a shape
+            jax.eval_shape(functools.partial(self._compiled(), dtype="float32"), preprocessing.example())
         except (JaxcnnError, TypeError):  # JAX's own error for shapes that do not match
             return False
         return True
@@ -275,12 +275,13 @@ class Trained:
             yield trees.take(jax.tree.map(np.asarray, outputs), slice(count))
 
     def _compiled(self) -> Any:
-        """`_forward`, closed over the weights, so that they are packed once."""
+        """`_forward` for the weights. On the CPU it closes over them, so that they are packed once."""
 
         def make(weights: tuple[Tree, Tree]) -> Any:
-            return jax.jit(
-                functools.partial(self._forward, *jax.device_put(weights)), static_argnames="dtype"
-            )
+            weights, jit = jax.device_put(weights), functools.partial(jax.jit, static_argnames="dtype")
+            if jax.default_backend() == "cpu":
+                return jit(functools.partial(self._forward, *weights))
+            return functools.partial(jit(self._forward), *weights)  # an older JAX would compile them in
 
         return self._kept("_program", make)
 

@@ -36,7 +36,7 @@ def _candidates(problem: Problem, may_split: bool) -> Iterator[Work]:
     yield Work(problem, DIRECT, merged, 1, pairs)
     if window.stride[-2:] == window.dilation[-2:] == (1, 1) and set(window.size[-2:]) <= set(blocks.SIDES):
         yield Work(problem, WINOGRAD, merged)  # in float32: with bfloat16 products it is too inexact
-    if groups > 1 or outputs > LANES:
+    if groups > 1 or outputs > min(LANES, 8):
         return
     is_dense = window.dilation[-1:] <= (1,)
     for run in range(max(width.period, 2), 2 * LANES // outputs + 1, width.period):
