@@ -16,19 +16,16 @@ def interleave(
 ) -> dict[str, float]:
     """Each contender's median milliseconds per call. They take turns, so that noise hits all alike.
 
-    A contender's first call is not counted, since it compiles. Nor is a quick one's first in a later turn,
-    which finds its memory cold. After two turns and `patience` seconds of samples, a slow one gets no more.
+    The first call of a turn is not counted: it compiles, or finds its memory cold.
+    After two turns and `patience` seconds of samples, a slow one gets no more.
     """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for run in contenders.values():
-        run()
     for index in range(rounds):
         for name, run in contenders.items():
             if index >= 2 and sum(samples[name]) > patience:
                 continue
             time.sleep(turn / 6)  # the previous contender's threads stop spinning
-            if min(samples[name], default=turn) < turn:
-                run()
+            run()
             end = time.perf_counter() + turn
             while (start := time.perf_counter()) < end:
                 run()

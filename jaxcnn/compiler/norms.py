@@ -221,7 +221,7 @@ class Traced(Affine):
     dtypes: tuple[Any, ...]  # of the vectors, which the kernels carry as floats
     steps: tuple[tuple[Any, tuple[Any, ...], tuple[int, ...]], ...]
     results: tuple[int, ...]
-    name, measures = "norm", True
+    name, measures, takes_any_batch = "norm", True, False
 
     def coefficients(self, *vectors: Array) -> Sequence[Any]:
         values = [vector.astype(dtype) for vector, dtype in zip(vectors, self.dtypes, strict=True)]

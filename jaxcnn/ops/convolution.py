@@ -192,6 +192,9 @@ class Convolution(Op):
             return [kernels.conv_kernel_grad(*operands)]
         return (kernels.conv_forward if self.solve_for == OUTPUT else kernels.conv_input_grad)(*operands)[:1]
 
+    def batched(self, *types: Any) -> Sequence[bool]:
+        return True, self.solve_for == KERNEL
+
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         pairs = [(tangents[0], args[1]), (args[0], tangents[1])]
         terms = [self(a, b)[0] for a, b in pairs if a is not None and b is not None]

@@ -16,6 +16,7 @@ from jaxcnn.ops.moments import Differentiable
 from jaxcnn.ops.operands import by_example, precise, spread
 from jaxcnn.ops.pooling import MaxPool
 from jaxcnn.ops.primitive import Arrays, Sparse
+from jaxcnn.ops.sharding import over_devices
 from jaxcnn.window import Window
 
 
@@ -26,9 +27,11 @@ class Affine:
 
     Attributes:
         measures: whether the first three vectors are the `Moments` of `x`, so that it is a norm.
+        takes_any_batch: whether it works on rows for some of the examples.
     """
 
     measures: ClassVar[bool] = False
+    takes_any_batch: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
@@ -122,6 +125,16 @@ class Epilogue(OpWithGradient):
         centre, gain, bias = self._coefficients(x, vectors, channels)
         return kernels.Epilogue(centre, gain, bias, residual, *vars(self.activation).values())
 
+    def batched(self, *types: Any) -> Sequence[bool] | None:
+        if self.per_example and not self.affine.takes_any_batch:
+            return None
+        x, vectors, _ = self._split(types)
+        return [
+            True,
+            *(self.per_example and v.shape[:-1] == x.shape[:1] for v in vectors),
+            *[True] * self.residual,
+        ]
+
     def kernel(self, *args: Array) -> Arrays:
         if self.pool is not None:
             return kernels.max_pool(args[0], self.pool, self.for_kernels(*args))
@@ -144,8 +157,9 @@ class Epilogue(OpWithGradient):
         total, weighted = (sums[..., row, :] * jnp.ones_like(gain) for row in (0, 1))  # typed as the gain is
         d_vectors, through_moments = list(pull_back([-gain * total, weighted, total])), None
         if self.affine.measures:
-            count, (mean, offset, _) = x.size // vectors[0].size, vectors[:3]
-            slope, shift = 2 * d_vectors[2] / count, d_vectors[1] / count
+            (mean, offset, _), sums_so_far = vectors[:3], (x.size // vectors[0].size, *d_vectors[1:3])
+            count, d_offset, d_variance = sums_so_far if self.per_example else over_devices(sums_so_far)
+            slope, shift = 2 * d_variance / count, d_offset / count
             through_moments = kernels.MomentsGrad(x, mean, slope, shift - offset * slope)
             d_vectors[:3] = map(jnp.zeros_like, vectors[:3])
         if self.pool is not None:

@@ -137,6 +137,13 @@ class Pass(OpWithGradient):
     def define(self, *args: Array) -> Arrays:
         return _in_turn(self.parts, args)
 
+    def batched(self, *types: Any) -> Sequence[bool]:
+        has_residual = bool(self.after and self.after.op.residual)
+        return [True, *[False] * (len(types) - 1 - has_residual), *[True] * has_residual]
+
+    def joined(self, shares: Arrays, axis: Any) -> Arrays:
+        return Moments().joined(shares, axis)
+
     def kernel(self, *args: Array) -> Arrays:
         x, op, (expansion, before, (kernel,), after, _) = (
             args[0],

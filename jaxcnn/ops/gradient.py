@@ -80,6 +80,10 @@ class Gradient(Op):
     def differentiable(self, *args: Array) -> Arrays:
         return OpWithGradient.define_gradient(self.op, args[: len(self.moving)], args[-1], self.moving)
 
+    def batched(self, *types: Any) -> Sequence[bool] | None:
+        own = self.op.batched(*types[: len(self.moving)])
+        return own and [*own, *(t.ndim > 1 for t in types[len(self.moving) :])]
+
     def kernel(self, *args: Array) -> Arrays:
         count = len(self.moving)
         return selected(

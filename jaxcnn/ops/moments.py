@@ -91,6 +91,14 @@ class Moments(Op):
     def result_types(self, *types: Any) -> Sequence[Any]:
         return jax.make_jaxpr(self.define_for_cpu)(*types).out_avals
 
+    def batched(self, *types: Any) -> Sequence[bool]:
+        return [True]
+
+    def joined(self, shares: Arrays, axis: Any) -> Arrays:
+        return [
+            moment[0] for moment in merged(jnp.unstack(lax.all_gather(jnp.stack(shares), axis), axis=1), 0)
+        ]
+
     def kernel(self, *args: Array) -> Arrays:
         return by_example(kernels.moments, self.per_example)(args[0])
 

@@ -141,6 +141,9 @@ class LayerNorm(OpWithGradient):
         standard = (precise(x) - mean - offset) * lax.rsqrt(variance + self.eps)
         return [(standard * scale + bias).astype(x.dtype)]
 
+    def batched(self, *types: Any) -> Sequence[bool]:
+        return True, False, False
+
     def kernel(self, *args: Array) -> Arrays:
         return [kernels.layer_norm(args[0], args[1], args[2], self.eps)]
 

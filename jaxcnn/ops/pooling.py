@@ -162,6 +162,9 @@ class MaxPool(OpWithGradient):
         value = window_max(args[0], self.window)
         return value, jnp.zeros_like(value, kernels.tap_dtype(value.dtype, self.window))
 
+    def batched(self, *types: Any) -> Sequence[bool]:
+        return [True]
+
     def kernel(self, *args: Array) -> Arrays:
         return kernels.max_pool(args[0], self.window)
 
@@ -212,6 +215,9 @@ class WindowSum(Op):
         """Whether it repeats each cell, and does no more."""
         tiles = [n * k for n, k in zip(self.window.output, self.window.size, strict=True)]
         return self.transposed and self.window == Window.over(tiles, self.window.size, self.window.size, 0, 1)
+
+    def batched(self, *types: Any) -> Sequence[bool]:
+        return [True]
 
     def kernel(self, *args: Array) -> Arrays:
         channels = args[0].shape[-1]

@@ -21,6 +21,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcnn import kernels
 from jaxcnn.errors import unknown
+from jaxcnn.ops.sharding import shared_out
 
 Arrays = Sequence[Array]
 Sparse = Sequence[Any]  # arrays, with None for each that is zero or unknown
@@ -74,6 +75,14 @@ class Op:
 
     def result_types(self, *types: Any) -> Sequence[Any]:
         return jax.make_jaxpr(self.define)(*types).out_avals
+
+    def batched(self, *types: Any) -> Sequence[bool] | None:
+        """Which arguments start with the batch's axis, if the kernel can take a share of that."""
+        return None
+
+    def joined(self, shares: Arrays, axis: Any) -> Arrays:
+        """The results that have no such axis, from those of each device's share."""
+        return lax.psum(list(shares), axis)
 
     def jvp(self, args: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
         moving = [tangent is not None for tangent in tangents]
@@ -268,7 +277,8 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backen
     wanted = backend == "kernels" and not ctx.module_context.lowering_parameters.for_export
     use_kernel = wanted and kernels.accept([*ctx.avals_in, *result_types])
     with _chosen_backend(backend):  # a definition may hold other ops
-        return mlir.lower_fun(run_kernel if use_kernel else op.define_for_cpu)(ctx, *operands)
+        function = shared_out(op, run_kernel, ctx.avals_in) if use_kernel else op.define_for_cpu
+        return mlir.lower_fun(function)(ctx, *operands)
 
 
 ad.primitive_jvps[_primitive] = _jvp

@@ -1,6 +1,8 @@
 """Rounding to bfloat16."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +17,9 @@ class Rounding(Op):
 
     def define(self, *args: Array) -> Arrays:
         return [args[0].astype(jnp.bfloat16)]
+
+    def batched(self, *types: Any) -> Sequence[bool]:
+        return [True]
 
     def kernel(self, *args: Array) -> Arrays:
         return [kernels.narrowed(args[0])]

@@ -8,9 +8,14 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxcnn
 from jaxcnn import nn
+from jaxcnn.training.devices import make_mesh
+from tests.compiler.common import assert_gradients_close
+from tests.ops.oracle import assert_close
 from tests.training import job
 
 
@@ -71,3 +76,36 @@ def test_every_device_works_on_its_part_even_of_an_uneven_batch():
     )
     assert shardings[0].shard_shape((2 * jax.device_count(), 3)) == (2, 3)
     np.testing.assert_allclose(every.trained.predict(x), one.trained.predict(x), atol=1e-5)
+
+
+def test_each_cpu_device_runs_the_kernels_on_its_share_alone():
+    model = nn.Sequential(
+        nn.Conv(4, 2), nn.BatchNorm(), nn.ReLU(), nn.MaxPool(2),
+        nn.Residual(nn.Sequential(nn.Conv(4, 3), nn.BatchNorm(), nn.SiLU(), nn.Conv(4, 1))),
+        nn.GroupNorm(2), nn.SqueezeExcite(2), nn.AvgPool(2), nn.LayerNorm(), nn.Flatten(), nn.Dense(3),
+    )  # fmt: skip
+    x = (
+        np.random.default_rng(0)
+        .normal(np.arange(14)[:, None, None, None], size=(14, 8, 8, 3))
+        .astype("float32")
+    )
+    params, state = jax.jit(model.init)(jax.random.key(0), x)
+
+    def step(params, x):
+        y, pull_back, new_state = jax.vjp(
+            lambda p: model.apply(p, state, x, train=True), params, has_aux=True
+        )
+        return y, new_state, pull_back(jax.numpy.cos(y))
+
+    def compiled(count):
+        mesh = make_mesh(jax.devices("cpu")[:count])
+        args = jax.device_put((params, x), (NamedSharding(mesh, P()), NamedSharding(mesh, P("batch"))))
+        program = jax.jit(step).lower(*args).compile()
+        return program(*args), [line for line in program.as_text().splitlines() if 'target="jaxcnn_' in line]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        (one, _), (two, calls) = compiled(1), compiled(2)
+    assert_close(two[:2], one[:2])
+    assert_gradients_close(two[2], one[2], 1e-4)
+    assert any("f32[7,8,8,4]" in call for call in calls)
+    assert not [call for call in calls if "f32[14," in call]
