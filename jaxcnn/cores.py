@@ -11,7 +11,7 @@ def count_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, and v1
         try:
             quota, period = map(int, " ".join((cgroup / file).read_text() for file in files).split())
-        except (OSError, ValueError):  # no such file, or a quota of "max"
+        except OSError, ValueError:  # no such file, or a quota of "max"
             continue
         if quota > 0:
             return min(cores, math.ceil(quota / period))

@@ -38,7 +38,8 @@ def text_table(headers: Sequence[str], rows: Sequence[Sequence[str]], note: str 
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     lines = (
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]).rstrip()
+        for row in cells
     )
     return "\n".join([*lines, printable(note)]).rstrip()
 

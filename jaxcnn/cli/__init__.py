@@ -221,7 +221,7 @@ def _run(command: str, file: Path | None, out: Path | None, resume: bool, overri
         else:
             print(result := config.sweep(settings, folder, resume=resume))
             print(printable(f"The best of {len(result.members)} has its config in {folder / 'best.toml'}"))
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt, SystemExit:
         if (folder / "config.toml").exists():
             again = shlex.join(["jaxcnn", command, "--out", str(folder), "--resume"])
             print(printable(f"Stopped. To continue: {again}"), file=sys.stderr)

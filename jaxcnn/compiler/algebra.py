@@ -39,7 +39,7 @@ class Formula(dict[Monomial, float]):
     def constant(self) -> float | None:
         return self.get(frozenset(), 0.0) if self.keys() <= {frozenset()} else None
 
-    def __add__(self, other: "Formula") -> "Formula":
+    def __add__(self, other: Formula) -> Formula:
         total = Formula(self)
         for monomial, c in other.items():
             total[monomial] = total.get(monomial, 0) + c
@@ -47,19 +47,19 @@ class Formula(dict[Monomial, float]):
                 del total[monomial]
         return total
 
-    def __neg__(self) -> "Formula":
+    def __neg__(self) -> Formula:
         return Formula({monomial: -c for monomial, c in self.items()})
 
-    def __sub__(self, other: "Formula") -> "Formula":
+    def __sub__(self, other: Formula) -> Formula:
         return self + -other
 
-    def __mul__(self, other: "Formula") -> "Formula":
+    def __mul__(self, other: Formula) -> Formula:
         if len(self) * len(other) > MOST_TERMS:
             raise Unknown
         terms = (Formula({_times(a, b): c * d}) for a, c in self.items() for b, d in other.items())
         return sum(terms, Formula())
 
-    def __pow__(self, exponent: float) -> "Formula":
+    def __pow__(self, exponent: float) -> Formula:
         if exponent in (1, 2, 3, 4):
             return functools.reduce(Formula.__mul__, [self] * int(exponent))
         if self.constant is not None and (self.constant > 0 or (self.constant and exponent == -1)):

@@ -27,7 +27,7 @@ class Explanation(list[Row]):
     def __repr__(self) -> str:
         rows = [[name.replace("_", " ") for name in Row._fields], *self]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        header, *cells = (list(map(str.ljust, row, widths)) for row in rows)
+        header, *cells = (list(map(str.ljust, row, widths, strict=True)) for row in rows)
         on_xla = sum(row.runs_on.startswith("XLA") for row in self)
         note = f"{len(self) - on_xla} on the kernels; {on_xla} on XLA, besides arithmetic on vectors."
         return text_table(header, cells, note)

@@ -32,11 +32,11 @@ class Value:
 
     shape: Shape
     dtype: Any
-    node: "Node | None" = None
+    node: Node | None = None
     constant: Any = None
     is_map: bool = False
     uses: int = 0
-    replacement: "Value | None" = None
+    replacement: Value | None = None
 
     @classmethod
     def like(cls, type: Any, **fields: Any) -> Self:
@@ -61,19 +61,19 @@ class Value:
         return self.node.op if self.node and self.node.outputs[0] is self else None
 
     @property
-    def siblings(self) -> list["Value"]:
+    def siblings(self) -> list[Value]:
         """All the results of its node."""
         return self.node.outputs if self.node else [self]
 
     @property
-    def inputs(self) -> list["Value"]:
+    def inputs(self) -> list[Value]:
         return self.node.inputs if self.node else []
 
     @property
     def params(self) -> dict[str, Any]:
         return self.node.params if self.node else {}
 
-    def current(self) -> "Value":
+    def current(self) -> Value:
         return self if self.replacement is None else self.replacement.current()
 
 

@@ -52,10 +52,10 @@ class Map(NamedTuple):
     def per_example(self) -> bool:
         return any(vector.shape[0] > 1 for vector in self.vectors)
 
-    def plus(self, vector: Value) -> "Map":
+    def plus(self, vector: Value) -> Map:
         return self._replace(bias=_plus(self.bias, vector))
 
-    def times(self, vector: Value) -> "Map":
+    def times(self, vector: Value) -> Map:
         if self.gain is None:  # what was added goes first, as written, so that a large mean costs no digits
             return Map(self.x, self.bias and call(lax.neg, self.bias), vector)
         return self._replace(gain=_times(self.gain, vector), bias=self.bias and _times(self.bias, vector))

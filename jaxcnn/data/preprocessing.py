@@ -81,7 +81,7 @@ class Preprocessing:
         return {name: list(v) if isinstance(v, tuple) else v for name, v in kept.items()}
 
     @staticmethod
-    def from_dict(settings: Mapping[str, Any]) -> "Preprocessing":
+    def from_dict(settings: Mapping[str, Any]) -> Preprocessing:
         """The inverse of `to_dict`."""
         from jaxcnn.data.several import SeveralInputs
 

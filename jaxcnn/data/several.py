@@ -28,7 +28,7 @@ class SeveralInputs(Preprocessing):
 
     def _each(self, method: Callable[..., Any], inputs: Any) -> Any:
         given = trees.matching(self.parts, inputs, "inputs")
-        return trees.rebuilt(self.parts, map(method, jax.tree.leaves(self.parts), given))
+        return trees.rebuilt(self.parts, map(method, jax.tree.leaves(self.parts), given, strict=True))
 
     def prepare(self, inputs: Any) -> Any:
         batch = self._each(Preprocessing.prepare, inputs)

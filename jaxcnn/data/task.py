@@ -211,7 +211,7 @@ class Task:
         return {name: list(v) if isinstance(v, tuple) else v for name, v in vars(self).items() if v}
 
     @staticmethod
-    def from_dict(settings: Mapping[str, Any]) -> "Task":
+    def from_dict(settings: Mapping[str, Any]) -> Task:
         """The inverse of `to_dict`."""
         try:
             tree = trees.from_json(settings, lambda leaf: Task(**leaf))

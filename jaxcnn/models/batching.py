@@ -58,16 +58,10 @@ def examples_of(inputs: Any, preprocessing: Preprocessing) -> Iterator[Any]:
         yield from item if len(shape) > rank or lacks_channels else [item]
 
 
-def chunked(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    """The items, `size` at a time."""
-    while chunk := list(itertools.islice(items, size)):
-        yield chunk
-
-
 def in_chunks(function: Callable[[Any], Any], items: Iterator[Any], size: int) -> Iterator[list[Any]]:
     """The function's results for `size` items at a time, computed side by side."""
     with ThreadPoolExecutor(min(8, CORES)) as threads:  # Pillow decodes without the GIL
-        for chunk in chunked(items, size):
+        for chunk in itertools.batched(items, size, strict=False):
             yield list(threads.map(function, chunk) if len(chunk) > 1 else map(function, chunk))
 
 

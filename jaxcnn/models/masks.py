@@ -51,7 +51,7 @@ def tiled(
 ) -> np.ndarray:
     """The mask of an example, each pixel from the tile that it lies deepest in. Ronneberger et al., 2015."""
     sides = example.shape[:-1]
-    tile = tuple(map(min, tile, sides))
+    tile = tuple(map(min, tile, sides, strict=True))
     spans = [_spans(side, length, overlap) for side, length in zip(sides, tile, strict=True)]
     places = [tuple(zip(*place, strict=True)) for place in itertools.product(*spans)]
     mask = None

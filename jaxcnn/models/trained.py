@@ -138,7 +138,7 @@ class Trained:
 
         def logits_of(tiles: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             size = batching.size_for(batch_size, first := next(tiles))
-            batches = map(np.stack, batching.chunked(itertools.chain([first], tiles), size))
+            batches = map(np.stack, itertools.batched(itertools.chain([first], tiles), size, strict=False))
             return itertools.chain.from_iterable(self._run(batches, size, name))
 
         def mask_of(item: Any) -> np.ndarray:
@@ -258,7 +258,7 @@ class Trained:
     def _takes(self, preprocessing: Preprocessing) -> bool:
         try:
             jax.eval_shape(functools.partial(self._compiled(), dtype="float32"), preprocessing.example())
-        except (JaxcnnError, TypeError):  # JAX's own error for shapes that do not match
+        except JaxcnnError, TypeError:  # JAX's own error for shapes that do not match
             return False
         return True
 
@@ -291,7 +291,7 @@ class Trained:
             jax.tree.leaves(weights := (self.params, self.state)),
             vars(self).get(name, ([], None)),
         )
-        if made is None or len(old) != len(leaves) or not all(map(operator.is_, old, leaves)):
+        if made is None or len(old) != len(leaves) or not all(map(operator.is_, old, leaves, strict=True)):
             vars(self)[name] = leaves, (made := make(weights))
         return made
 

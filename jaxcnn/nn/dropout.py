@@ -35,7 +35,7 @@ class Dropout(Layer):
             raise JaxcnnError(f"{type(self).__name__} is random in training. Pass key=jax.random.key(...).")
         arrays, structure = jax.tree.flatten(x)
         keys = [key] if len(arrays) == 1 else list(jax.random.split(key, len(arrays)))
-        return jax.tree.unflatten(structure, map(self._drop, arrays, keys)), state
+        return jax.tree.unflatten(structure, map(self._drop, arrays, keys, strict=True)), state
 
     def _drop(self, x: Array, key: Array) -> Array:
         keep = 1 - jnp.asarray(self.rate, jnp.float32)

@@ -51,11 +51,11 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define apply")
 
     @property
-    def children(self) -> Mapping[str, "Layer"]:
+    def children(self) -> Mapping[str, Layer]:
         """The layers inside this one, under the names that their parameters have."""
         return {}
 
-    def with_children(self, children: Mapping[str, "Layer"]) -> Self:
+    def with_children(self, children: Mapping[str, Layer]) -> Self:
         """This layer with other layers under the same names."""
         return self
 

@@ -104,7 +104,9 @@ class ConvTranspose(_Sliding):
         kernel = params["kernel"].reshape(*window, inputs, self.groups, -1).swapaxes(-1, -3)
         if isinstance(self.kernel_init, str) and self.kernel_init not in ops.filters.NAMES:
             # A stride spreads the taps over that many outputs, so each output sums fewer of them.
-            kernel *= math.prod(map(min, window, per_axis("stride", self.stride, len(window)))) ** 0.5
+            kernel *= (
+                math.prod(map(min, window, per_axis("stride", self.stride, len(window)), strict=True)) ** 0.5
+            )
         return params | {"kernel": kernel.reshape(*window, -1, x.shape[-1])}, state
 
     def multiply(self, x: Array, kernel: Array) -> Array:

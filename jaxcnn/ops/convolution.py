@@ -68,7 +68,7 @@ def regrouped(kernel: Array, groups: int) -> Array:
     return split.swapaxes(-2, -3).reshape(*window, rows // groups, groups * columns)
 
 
-def with_padding(op: "Convolution", x: Array, mode: Any) -> tuple["Convolution", Array]:
+def with_padding(op: Convolution, x: Array, mode: Any) -> tuple[Convolution, Array]:
     """An op and its input that give what `op` would if it padded in one of `PAD_MODES`."""
     if mode not in PAD_MODES:
         raise unknown("pad_mode", mode, PAD_MODES)

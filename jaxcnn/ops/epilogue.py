@@ -157,8 +157,9 @@ class Epilogue(OpWithGradient):
         total, weighted = (sums[..., row, :] * jnp.ones_like(gain) for row in (0, 1))  # typed as the gain is
         d_vectors, through_moments = list(pull_back([-gain * total, weighted, total])), None
         if self.affine.measures:
-            (mean, offset, _), sums_so_far = vectors[:3], (x.size // vectors[0].size, *d_vectors[1:3])
-            count, d_offset, d_variance = sums_so_far if self.per_example else over_devices(sums_so_far)
+            mean, offset, _ = vectors[:3]
+            share: Any = x.size // mean.size, *d_vectors[1:3]
+            count, d_offset, d_variance = share if self.per_example else over_devices(share)
             slope, shift = 2 * d_variance / count, d_offset / count
             through_moments = kernels.MomentsGrad(x, mean, slope, shift - offset * slope)
             d_vectors[:3] = map(jnp.zeros_like, vectors[:3])
@@ -181,6 +182,6 @@ class Epilogue(OpWithGradient):
         whole = self.for_kernels(*args)
 
         def run(parts: Any, *arrays: Array) -> Any:
-            return kernel(*arrays, whole._make([*parts, *whole[4:]]))
+            return kernel(*arrays, whole._replace(**dict(zip(whole._fields, parts, strict=False))))
 
         return lambda *arrays: by_example(run, self.per_example)(whole[:4], *arrays)

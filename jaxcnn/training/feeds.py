@@ -53,7 +53,7 @@ class Feed:
 
     def chunks(
         self, members: Sequence[Stream], batch_size: int, epoch: int, start: int, steps: Callable[[], int]
-    ) -> Generator[Chunk, None, None]:
+    ) -> Generator[Chunk]:
         """An epoch from batch `start` on, in chunks of at most `steps()` batches for each member."""
         source = self.source
         if isinstance(source, Batches):

@@ -119,7 +119,7 @@ class RunFolder:
         try:
             stored = json.loads(self._marker.read_bytes())
             newer = stored["version"] > VERSION
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise JaxcnnError(
                 f"{self._marker} is not a jaxcnn {self.kind}'s. Choose another folder."
             ) from None

@@ -65,7 +65,7 @@ class Loop:
     learners: Sequence[Learner]
     monitor: Monitor | None
     signals: Signals
-    save: Callable[["Loop"], object] | None
+    save: Callable[[Loop], object] | None
     validation_batch_size: int
     size: int = 1
 

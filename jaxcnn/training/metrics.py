@@ -86,7 +86,7 @@ class Metrics:
             if self.by_head[head]
         }
 
-    def monitor(self, name: str | None, mode: str | None) -> "Monitor":
+    def monitor(self, name: str | None, mode: str | None) -> Monitor:
         """The metric with this name. By default the task's first, or the loss where it has no classes."""
         name = name or (f"val_{self.task.metrics[0]}" if self.task.classes else "val_loss")
         known = [f"val_{each}" for each in ("loss", *_possible(self.task), *self.own)]

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import jax.numpy as jnp
 
@@ -17,7 +17,6 @@ from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.training import paths
 from jaxcnn.training.devices import Devices
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Check = Callable[[str, Any], Any]  # from a name and a value to the value in its plain form
 
 
@@ -160,7 +159,7 @@ def names(*scopes: str) -> tuple[str, ...]:
     return tuple(field.name for field in _fields(scopes))
 
 
-def takes_options(*scopes: str) -> Callable[[Function], Function]:
+def takes_options[Function: Callable[..., Any]](*scopes: str) -> Callable[[Function], Function]:
     """Spell out a function's `**options` in its signature, for `help` and for completion."""
 
     def decorate(function: Any) -> Any:

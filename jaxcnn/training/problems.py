@@ -264,7 +264,7 @@ def _with_scaling_of(trained: Preprocessing, data: Preprocessing) -> Preprocessi
     """Trained weights expect the scaling that they were trained with, at whatever size the data has."""
     if isinstance(trained, SeveralInputs) and isinstance(data, SeveralInputs):
         parts = trees.matching(trained.parts, data.parts, "inputs")
-        scaled = map(_with_scaling_of, jax.tree.leaves(trained.parts), parts)
+        scaled = map(_with_scaling_of, jax.tree.leaves(trained.parts), parts, strict=True)
         return SeveralInputs(parts=trees.rebuilt(trained.parts, scaled))
     if len({(each.shape[-1:], each.white is None, each.offset) for each in (trained, data)}) > 1:
         raise JaxcnnError(

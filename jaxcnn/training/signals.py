@@ -17,7 +17,7 @@ SECONDS_TO_CLOSE = 5.0
 class Signals:
     """Inside `with`, the first signal to stop is only noted, in `number`. A second acts at once."""
 
-    _active: ClassVar[list["Signals"]] = []
+    _active: ClassVar[list[Signals]] = []
 
     def __init__(self, catch: bool) -> None:
         self.catch = catch and threading.current_thread() is threading.main_thread()

@@ -169,7 +169,7 @@ class Tags(_Classes):
         return float((self._all("true") == (self._all("probabilities") > 0.5)).all(1).mean())
 
     def _over_classes(self, metric: Callable[[np.ndarray, np.ndarray], float]) -> float:
-        return _mean(list(map(metric, self._all("probabilities").T, self._all("true").T)))
+        return _mean(list(map(metric, self._all("probabilities").T, self._all("true").T, strict=True)))
 
 
 class Values(Tally):

@@ -52,7 +52,7 @@ def test_the_convolutions_of_real_models(shape, kernel_shape, options):
 def test_conv_transpose_matches_reference(rank, data):
     shape, kernel_shape, options = data.draw(convolutions(rank))
     if options["padding"] != "same":
-        limits = map(max, options["stride"], options["dilation"])
+        limits = map(max, options["stride"], options["dilation"], strict=True)
         options["output_padding"] = [data.draw(st.integers(0, limit - 1)) for limit in limits]
     x, kernel = normal((*shape[:-1], kernel_shape[-1]), kernel_shape)
     try:

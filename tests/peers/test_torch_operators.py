@@ -46,7 +46,7 @@ def test_conv(rank, data, pad_mode):
 def test_conv_transpose(rank, data):
     shape, kernel_shape, options = data.draw(convolutions(rank))
     options["padding"] = tuple(data.draw(st.integers(0, k - 1)) for k in kernel_shape[:-2])
-    limits = map(max, options["stride"], options["dilation"])
+    limits = map(max, options["stride"], options["dilation"], strict=True)
     options["output_padding"] = tuple(data.draw(st.integers(0, limit - 1)) for limit in limits)
     theirs = getattr(functional, f"conv_transpose{rank}d")
     assert_equals_torch(

@@ -38,7 +38,7 @@ class Reach(NamedTuple):
     drift: int = 0
 
     @classmethod
-    def of(cls, axis: Taps) -> "Reach":
+    def of(cls, axis: Taps) -> Reach:
         """Into the source."""
         offsets = np.unique(axis.offsets)
         hop = int(np.diff(offsets).min()) if len(offsets) > 1 else 1

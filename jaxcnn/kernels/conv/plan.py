@@ -55,7 +55,7 @@ def _shared(
     **places: Any,
 ) -> Plan:
     """For tasks that read this many `floats` of each cell, between arrays of these `channels`."""
-    source, target = map(tiles.view, work.reaches, channels)
+    source, target = map(tiles.view, work.reaches, channels, strict=True)
     pitch = spread(columns if work.method == DEPTHWISE else floats)
     copy_size, patches = math.prod(source.cells) * pitch, math.prod(tiles.shape) * (work.method == WINOGRAD)
     return Plan(

@@ -71,7 +71,7 @@ class Tiles(NamedTuple):
     shape: Shape
 
     @classmethod
-    def of(cls, grid: Shape, positions: int) -> "Tiles":
+    def of(cls, grid: Shape, positions: int) -> Tiles:
         """Tiles of about this many positions, or fewer."""
         shape: list[int] = []
         for size in reversed(grid):
@@ -82,7 +82,7 @@ class Tiles(NamedTuple):
 
     @property
     def counts(self) -> Shape:
-        return tuple(map(ceil_div, self.grid, self.shape))
+        return tuple(map(ceil_div, self.grid, self.shape, strict=True))
 
     @property
     def total(self) -> int:

@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     share: int
 
     @classmethod
-    def of(cls, x: Array) -> "Rows":
+    def of(cls, x: Array) -> Rows:
         return cls(x.size // x.shape[-1], x.shape[-1], round_up(ceil_div(CACHE // 2, x.shape[-1]), 2 * BLOCK))
 
     @property

@@ -82,7 +82,7 @@ def compiled(function: Callable[..., Any], narrow: bool = False) -> Any:
     try:
         with _checked_cache(function):
             return numba.cfunc(typed, error_model="numpy", cache=True)(function)
-    except (RuntimeError, OSError):  # no folder can be written
+    except RuntimeError, OSError:  # no folder can be written
         return numba.cfunc(typed, error_model="numpy")(function)
 
 

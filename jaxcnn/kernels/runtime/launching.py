@@ -45,7 +45,7 @@ def launch(
     if not len(operands) + len(results) == len(kinds) < workers.MOST_BUFFERS:
         raise TypeError(f"{function.__name__} has the wrong number of buffers")
     narrow = are_narrow(*(array for array, kind in zip(operands, kinds, strict=False) if kind is Maps))
-    dtypes = {
+    dtypes: dict[Any, Any] = {
         Floats: np.float32,
         Halves: jnp.bfloat16,
         Ints: np.int32,

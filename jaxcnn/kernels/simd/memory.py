@@ -81,7 +81,7 @@ def builtin(name: Any, typed: Any, emit: Callable[..., Any]) -> None:
         key = name
 
         def generic(self, args: Any, keywords: Any) -> Any:
-            if len(args) != len(typed.args) or not all(map(matches, args, typed.args)):
+            if len(args) != len(typed.args) or not all(map(matches, args, typed.args, strict=True)):
                 return None
             result = args[0] if typed.return_type is Maps else typed.return_type
             return result(*(a if b is Maps else b for a, b in zip(args, typed.args, strict=True)))
