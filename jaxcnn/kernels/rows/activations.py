@@ -54,12 +54,32 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
-def normal_cdf(x: Vector) -> Vector:
-    """Abramowitz and Stegun's 26.2.17, within 1e-7."""
-    t = 1.0 / (1.0 + 0.2316419 * abs(x))
-    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    tail = exp(-0.5 * x * x) * (series * (2 * math.pi) ** -0.5)
-    return where(x > 0.0, 1.0 - tail, tail)
+def to_the_16th(x: Vector) -> Vector:
+    x = x * x * (x * x)
+    return x * x * (x * x)
+
+
+@inline
+def distance(x: Vector) -> Vector:
+    """From zero, up to where the normal distribution has nothing left."""
+    return where(abs(x) < 12.0, abs(x), 12.0)
+
+
+@inline
+def normal_tail(a: Vector) -> Vector:
+    """Beyond a `distance`. Abramowitz and Stegun's 26.2.19, within 1.5e-7."""
+    square = a * a
+    high = 0.0000380036 + a * 0.0000488906 + square * 0.0000053830
+    middle = 0.0211410061 + a * 0.0032776263 + square * high
+    return 0.5 / to_the_16th(1.0 + (a * 0.0498673470 + square * middle))
+
+
+@inline
+def normal_density(a: Vector) -> Vector:
+    """At a `distance`, by the Taylor series of the exponential's 16th root."""
+    u = a * a * (1 / 32)
+    root = 1.0 + u * (1.0 + u * (1 / 2 + u * (1 / 6 + u * (1 / 24 + u * (1 / 120)))))
+    return (2 * math.pi) ** -0.5 / to_the_16th(root)
 
 
 @inline
@@ -87,7 +107,7 @@ def activate(x: Vector, activation: int, slope: Vector) -> Vector:
     if activation == SILU:
         return x / (1.0 + exp(0.0 - x))
     if activation == GELU:
-        return x * normal_cdf(x)
+        return where(x < 0.0, 0.0, x) - distance(x) * normal_tail(distance(x))
     if activation == TANH:
         return tanh(x)
     if activation == SIGMOID:
@@ -110,7 +130,8 @@ def pull_back(cotangent: Vector, x: Vector, activation: int, slope: Vector) -> V
         gate = 1.0 / (1.0 + exp(0.0 - x))
         return cotangent * gate * (1.0 + x * (1.0 - gate))
     if activation == GELU:
-        return cotangent * (normal_cdf(x) + x * exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+        left = normal_tail(distance(x)) - distance(x) * normal_density(distance(x))
+        return cotangent * where(x > 0.0, 1.0 - left, where(x == x, left, x))
     if activation == GELU_TANH:
         gate = sigmoid(x * (LINEAR + CUBIC * x * x))
         return cotangent * gate * (1.0 + x * (1.0 - gate) * (LINEAR + 3 * CUBIC * x * x))
