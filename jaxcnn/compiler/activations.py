@@ -76,7 +76,7 @@ def activation(node: Node) -> Value | None:
         with contextlib.suppress(Unknown):
             key = formula_of(root, {x: Formula.atom("x", 0)}.get).key
             for slope in None, *slopes:
-                if found := _table(slope).get(key):
+                if found := _table(slope, root.dtype if root.dtype.itemsize == 2 else _VECTOR.dtype).get(key):
                     return call(Epilogue(activation=found), x)
     return None
 
@@ -91,10 +91,11 @@ def _graph(function: Callable[..., Any], *types: Any) -> Graph:
 
 
 @functools.cache
-def _table(slope: float | None) -> dict[Hashable, Activation]:
+def _table(slope: float | None, dtype: Any) -> dict[Hashable, Activation]:
+    """The spellings' constants are rounded to the dtype, as a program's are."""
     table = {}
     for function, meaning in SPELLINGS if slope is None else _leaky(slope):
-        graph = _graph(function, _VECTOR)
+        graph = _graph(function, _VECTOR.update(dtype=dtype))
         graph.rewrite([functools.partial(rectifier, seen={})])
         table[_normal_form(graph)] = meaning
     return table

@@ -11,6 +11,7 @@ from jax import lax
 
 import jaxcnn
 from jaxcnn import nn, ops
+from jaxcnn.ops.activations import FUNCTIONS
 from tests.compiler.common import assert_gradients_close, calls, check, steps
 from tests.ops.oracle import assert_close, in_float64, normal, quick_jit, with_gradients
 
@@ -140,6 +141,12 @@ def test_activations_in_many_spellings_keep_their_derivative_at_a_kink():
     inputs = [x] * len(ACTIVATIONS)
     assert steps(each, inputs) == ([f"1×1 convolution, {name}" for name, _ in ACTIVATIONS], [])
     check(each, inputs)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_activations_whose_constants_are_rounded(dtype):
+    for name, function in list(FUNCTIONS.items())[1:]:
+        assert steps(lambda x, f=function: f(conv(x)), X.astype(dtype)) == ([f"3×3 convolution, {name}"], [])
 
 
 @pytest.mark.parametrize(
