@@ -2,8 +2,6 @@
 
 import math
 
-from jaxcnn.kernels.simd.target import LANES
-
 CACHE_LINE = 16  # floats
 CACHE = 2**16  # floats that a task may keep in use: half of a small L2 cache
 FAR = 2**22  # floats: half of an L3 cache
@@ -11,7 +9,7 @@ FAR = 2**22  # floats: half of an L3 cache
 
 def is_far(shape: tuple[int, ...], run: int) -> bool:
     """Whether to write an array, in runs of this length, past the caches, which could not keep it."""
-    return LANES == CACHE_LINE and run % CACHE_LINE == 0 and math.prod(shape) >= FAR
+    return run % CACHE_LINE == 0 and math.prod(shape) >= FAR
 
 
 def ceil_div(count: int, size: int) -> int:

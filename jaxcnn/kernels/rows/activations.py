@@ -3,7 +3,7 @@
 import math
 
 from jaxcnn.kernels.simd.memory import inline
-from jaxcnn.kernels.simd.vector import Vector, nearest_whole, power_of_two, splat, where
+from jaxcnn.kernels.simd.vector import Vector, as_exponent, splat, where
 
 ACTIVATIONS = (
     "identity",
@@ -20,8 +20,8 @@ ACTIVATIONS = (
 IDENTITY, RELU, RELU6, LEAKY_RELU, HARD_SWISH, SIGMOID, TANH, SILU, GELU, GELU_TANH = range(len(ACTIVATIONS))
 LINEAR = math.sqrt(8 / math.pi)  # GELU's tanh form is `x * sigmoid(LINEAR * x + CUBIC * x ** 3)`
 CUBIC = 0.044715 * LINEAR
-LOG_2 = math.log(2)
-LOG_2_HIGH = 355 / 512  # few bits, so that its multiples are exact
+LOG2_E = 1 / math.log(2)
+SHIFT = 1.5 * 2**23 + 127  # a sum with it is whole, and its last bits are a float32's biased exponent
 
 
 @inline
@@ -44,13 +44,13 @@ def upper_bound(activation: int) -> Vector:
 
 @inline
 def exp(x: Vector) -> Vector:
-    """`2 ** n * exp(r)` with a small `r`, whose Taylor series is short. NaN gives a finite number."""
+    """`2 ** n * 2 ** r`, the second by its best quintic on ±0.5, within 1e-7. NaN gives a finite number."""
     x = where(x > -87.0, x, -87.0)
     x = where(x < 87.0, x, 87.0)
-    n = nearest_whole(x * (1 / LOG_2))
-    r = x - n * LOG_2_HIGH - n * (LOG_2 - LOG_2_HIGH)
-    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
-    return series * power_of_two(n)
+    shifted = x * LOG2_E + SHIFT
+    r = x * LOG2_E - (shifted - SHIFT)
+    high = 0.0555073374 + r * (0.00967151265 + r * 0.00132647271)
+    return (1.0 + r * (0.693146978 + r * (0.240222421 + r * high))) * as_exponent(shifted)
 
 
 @inline

@@ -6,9 +6,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.kernels.rows.activations import ACTIVATIONS, IDENTITY, RELU, RELU6, activate, pull_back
-from jaxcnn.kernels.simd.memory import Floats, Maps, as_floats, inline, item_size, routine
+from jaxcnn.kernels.simd.memory import STACK, Floats, Maps, as_floats, inline, item_size, routine
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import Vector, load, prefetch, rounded, splat, store, store_far, where
+from jaxcnn.kernels.simd.vector import (
+    Vector,
+    load,
+    load_stack,
+    prefetch,
+    prefetch_stack,
+    rounded,
+    splat,
+    store,
+    store_far,
+    store_stack,
+    sum_of_rows,
+    where,
+)
 from jaxcnn.kernels.sizes import CACHE_LINE
 
 BLOCK = 16  # rows that are summed in registers
@@ -108,26 +121,21 @@ def _copy_rows(
         source, target = source + source_pitch, target + target_pitch
 
 
-# The passes below go down a column of vectors, a block of rows at a time. Each inlines its column's loop
-# several times: where a setting is known, that copy of the loop has no branch for it.
+# The next two passes go along a stack of rows. Each inlines its step twice: where the activation only clamps
+# and the vectors are whole, the step is so short that testing the settings would slow it.
 
 
 @inline
-def _apply_column(
+def _apply(
     source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
-    steps: Steps, column: Floats, residual: Maps, activation: int, has_residual: bool, bypass: bool,
+    column: Floats, pitch: int, residual: Maps, has_residual: bool, activation: int, slope: Vector, bypass: bool,
 ) -> None:  # fmt: skip
-    mean, gain = load(column, count), load(column + steps.channels, count)
-    bias, slope = load(column + 2 * steps.channels, count), splat(steps.slope)
-    next_source, next_residual = source + ahead(source_pitch), residual + ahead(target_pitch)
-    for row in range(rows):
-        here, there = row * source_pitch, row * target_pitch
-        prefetch(next_source + here)
-        value = (load(source + here, count) - mean) * gain + bias
-        if has_residual:
-            prefetch(next_residual + there)
-            value += load(residual + there, count)
-        store_far(target + there, activate(value, activation, slope), count, bypass)
+    prefetch_stack(source + ahead(source_pitch), source_pitch)
+    value = load_stack(source, source_pitch, rows, count) - load(column, count)
+    value = value * load(column + pitch, count) + load(column + 2 * pitch, count)
+    if has_residual:
+        value += load_stack(residual, target_pitch, rows, count)
+    store_stack(target, target_pitch, rows, activate(value, activation, slope), count, bypass)
 
 
 @routine
@@ -143,57 +151,37 @@ def apply_rows(
     residual: Maps,
 ) -> None:
     """Write rows through an epilogue. The residual is laid out as the target is."""
-    kind, adds, far, a, b = steps.activation, steps.residual, steps.bypass, source_pitch, target_pitch
-    for first in range(0, rows, BLOCK):
-        height = min(BLOCK, rows - first)
-        for c in range(0, channels, LANES):
-            x, y, z, v = (
-                source + (first * a + c),
-                target + (first * b + c),
-                residual + (first * b + c),
-                vectors + c,
-            )
-            if channels - c < LANES or (kind > RELU6 and (adds or far)):
-                _apply_column(x, a, y, b, height, channels - c, steps, v, z, kind, adds, far)
-            elif kind > RELU6:
-                _apply_column(x, a, y, b, height, LANES, steps, v, z, kind, False, False)
-            elif adds or far:
-                _apply_column(x, a, y, b, height, LANES, steps, v, z, kind, adds, far)
-            else:
-                _apply_column(x, a, y, b, height, LANES, steps, v, z, kind, False, False)
+    kind, adds, far, slope = steps.activation, steps.residual, steps.bypass, splat(steps.slope)
+    a, b, pitch = source_pitch, target_pitch, steps.channels
+    plain, clamp = channels // LANES * LANES if kind <= RELU6 else 0, min(kind, RELU6)
+    for first in range(0, rows, STACK):
+        x, y, z, left = source + first * a, target + first * b, residual + first * b, rows - first
+        for c in range(0, plain, LANES):
+            _apply(x + c, a, y + c, b, left, LANES, vectors + c, pitch, z + c, adds, clamp, slope, far)
+        for c in range(plain, channels, LANES):
+            _apply(x + c, a, y + c, b, left, channels - c, vectors + c, pitch, z + c, adds, kind, slope, far)
 
 
 @inline
-def _undo_column(
+def _undo(
     source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
-    steps: Steps, column: Floats, residual: Maps, x: Maps, totals: Floats, activation: int, is_plain: bool,
+    steps: Steps, pitch: int, column: Floats, residual: Maps, x: Maps, totals: Floats, activation: int, is_plain: bool,
 ) -> None:  # fmt: skip
-    mean, gain = load(column, count), load(column + steps.channels, count)
-    bias, slope = load(column + 2 * steps.channels, count), splat(steps.slope)
-    next_source, distance = source + ahead(source_pitch), ahead(target_pitch)
-    at_zero, at_six, has_residual = splat(steps.at_zero), splat(steps.at_six), steps.residual
-    keep, bypass = is_plain or not steps.discard, steps.bypass
-    has_kinks = not is_plain and (steps.at_zero != 0 or steps.at_six != 0)
-    total = weighted = splat(0)
-    for row in range(rows):
-        here, there = row * source_pitch, row * target_pitch
-        prefetch(next_source + here)
-        prefetch(x + (there + distance))
-        centred, value = load(x + there, count) - mean, load(source + here, count)
-        if keep:
-            before = centred * gain + bias
-            if has_residual:
-                prefetch(residual + (there + distance))
-                before += load(residual + there, count)
-            outer, value = value, pull_back(value, before, activation, slope)
-            if has_kinks:
-                value = where((before == 0.0) & (abs(at_zero) > 0.0), outer * at_zero, value)
-                value = where((before == 6.0) & (at_six > 0.0), outer * at_six, value)
-            store_far(target + there, value, count, bypass)
-        total += value
-        weighted += value * centred
-    store(totals, load(totals, count) + total, count)
-    store(totals + steps.channels, load(totals + steps.channels, count) + weighted, count)
+    prefetch_stack(x + ahead(target_pitch), target_pitch)
+    centred = load_stack(x, target_pitch, rows, count) - load(column, count)
+    value = load_stack(source, source_pitch, rows, count)
+    if is_plain or not steps.discard:
+        before = centred * load(column + pitch, count) + load(column + 2 * pitch, count)
+        if steps.residual:
+            before += load_stack(residual, target_pitch, rows, count)
+        outer, value = value, pull_back(value, before, activation, splat(steps.slope))
+        if not is_plain and steps.at_zero:
+            value = where(before == 0.0, outer * splat(steps.at_zero), value)
+        if not is_plain and steps.at_six:
+            value = where(before == 6.0, outer * splat(steps.at_six), value)
+        store_stack(target, target_pitch, rows, value, count, steps.bypass)
+    store(totals, load(totals, count) + sum_of_rows(value, rows), count)
+    store(totals + pitch, load(totals + pitch, count) + sum_of_rows(value * centred, rows), count)
 
 
 @routine
@@ -212,22 +200,51 @@ def undo_rows(
     seen: int,
 ) -> None:
     """Take a cotangent back through the activation of `x`'s epilogue, and add to its `SUMS`."""
-    kind, a, b = steps.activation, source_pitch, target_pitch
-    is_plain = not steps.discard and steps.at_zero == 0 and steps.at_six == 0
+    a, b, pitch, kind = source_pitch, target_pitch, steps.channels, steps.activation
+    is_plain = RELU <= kind <= RELU6 and not (steps.discard or steps.at_zero or steps.at_six)
+    clamp = RELU6 if kind == RELU6 else RELU
     for c in range(0, 0 if seen else channels, LANES):
         for row in range(SUMS):
-            store(totals + (row * steps.channels + c), splat(0), channels - c)
-    for first in range(0, rows, BLOCK):
-        height = min(BLOCK, rows - first)
-        for c in range(0, channels, LANES):
-            outer, at, v, sums = source + (first * a + c), first * b + c, vectors + c, totals + c
-            y, z, u = target + at, residual + at, x + at
-            if channels - c < LANES or not is_plain:
-                _undo_column(outer, a, y, b, height, channels - c, steps, v, z, u, sums, kind, False)
-            elif RELU <= kind <= RELU6:
-                _undo_column(outer, a, y, b, height, LANES, steps, v, z, u, sums, kind, True)
-            else:
-                _undo_column(outer, a, y, b, height, LANES, steps, v, z, u, sums, kind, True)
+            store(totals + (row * pitch + c), splat(0), channels - c)
+    for first in range(0, rows, STACK):
+        outer, at, left = source + first * a, first * b, rows - first
+        y, z, u = target + at, residual + at, x + at
+        plain = channels // LANES * LANES if is_plain else 0
+        for c in range(0, plain, LANES):
+            _undo(
+                outer + c,
+                a,
+                y + c,
+                b,
+                left,
+                LANES,
+                steps,
+                pitch,
+                vectors + c,
+                z + c,
+                u + c,
+                totals + c,
+                clamp,
+                True,
+            )
+        for c in range(plain, channels, LANES):
+            count = channels - c
+            _undo(
+                outer + c,
+                a,
+                y + c,
+                b,
+                left,
+                count,
+                steps,
+                pitch,
+                vectors + c,
+                z + c,
+                u + c,
+                totals + c,
+                kind,
+                False,
+            )
 
 
 @inline
@@ -258,7 +275,7 @@ def start_moments(
 @inline
 def _measure_column(
     source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
-    totals: Floats, pitch: int, writes: bool, bypass: bool,
+    totals: Floats, pitch: int, writes: bool,
 ) -> None:  # fmt: skip
     origin, total, square = load(totals, count), splat(0), splat(0)
     anchor, next_source = (
@@ -269,7 +286,7 @@ def _measure_column(
         prefetch(next_source + row * source_pitch)
         value = load(source + row * source_pitch, count)
         if writes:
-            store_far(target + row * target_pitch, value, count, bypass)
+            store(target + row * target_pitch, value, count)
         deviation = rounded(target, value) - anchor
         total += deviation
         square += deviation * deviation
@@ -292,23 +309,20 @@ def measure_rows(
     seen: int,
 ) -> None:
     """Add rows to the `MOMENTS`, rounded as the target holds them; and write them, if nothing else does."""
-    pitch, far, writes, a, b = (
-        steps.channels,
-        steps.bypass,
-        not (steps.affine or steps.discard),
-        source_pitch,
-        target_pitch,
-    )
+    pitch, writes, a, b = steps.channels, not (steps.affine or steps.discard), source_pitch, target_pitch
     if not seen:
         start_moments(source, source_pitch, min(rows, 2 * BLOCK), channels, totals, pitch)
     for first in range(0, rows, 2 * BLOCK):
-        height = min(2 * BLOCK, rows - first)
+        height, x, y = min(2 * BLOCK, rows - first), source + first * a, target + first * b
+        if writes and steps.bypass:
+            copy_rows(x, a, y, b, height, channels, True)
         for c in range(0, channels, LANES):
-            x, y = source + (first * a + c), target + (first * b + c)
-            if channels - c < LANES or far or not writes:
-                _measure_column(x, a, y, b, height, channels - c, totals + c, pitch, writes, far)
+            if channels - c < LANES or steps.bypass or not writes:
+                _measure_column(
+                    x + c, a, y + c, b, height, channels - c, totals + c, pitch, writes and not steps.bypass
+                )
             else:
-                _measure_column(x, a, y, b, height, LANES, totals + c, pitch, True, False)
+                _measure_column(x + c, a, y + c, b, height, LANES, totals + c, pitch, True)
 
 
 @routine

@@ -16,6 +16,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 WORD = ir.IntType(64)
+STACK = 4  # vectors that go through a long chain of steps together, so that none waits for its last step
 
 
 class Pointer(types.CPointer):
@@ -65,17 +66,36 @@ def signature(function: Callable[..., Any], maps: Any = Maps) -> Any:
     return result(*args)
 
 
+class Lanes(types.Type):
+    """A vector or a mask; or a stack of `STACK` of them, if it names the `single` one."""
+
+    def __init__(self, name: str, llvm_type: Any, single: Any = None) -> None:
+        super().__init__(name)
+        self.llvm_type, self.single = llvm_type, single
+        self.stack: Any = None if single else Lanes(f"{name}s", ir.ArrayType(llvm_type, STACK), self)
+
+
+register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.llvm_type))
+
+
+def _is_stack_of(given: Any, wanted: Any) -> bool:
+    return isinstance(given, Lanes) and given.single == wanted
+
+
 def builtin(name: Any, typed: Any, emit: Callable[..., Any]) -> None:
     """Give numba code a function or an operator that is lowered by `emit(context, builder, types, *values)`.
 
-    A result of `Maps` has the type of the first argument.
+    A result of `Maps` has the type of the first argument. What takes a vector takes a stack of them too, and
+    then gives a stack.
     """
 
     def kind(t: Any) -> Any:
         return types.Integer if isinstance(t, types.Integer | types.Boolean) else t
 
     def matches(given: Any, wanted: Any) -> bool:
-        return given in (Floats, Halves) if wanted is Maps else kind(given) == kind(wanted)
+        if wanted is Maps:
+            return given in (Floats, Halves)
+        return kind(given) == kind(wanted) or _is_stack_of(given, wanted)
 
     class Typing(AbstractTemplate):
         key = name
@@ -84,11 +104,16 @@ def builtin(name: Any, typed: Any, emit: Callable[..., Any]) -> None:
             if len(args) != len(typed.args) or not all(map(matches, args, typed.args, strict=True)):
                 return None
             result = args[0] if typed.return_type is Maps else typed.return_type
-            return result(*(a if b is Maps else b for a, b in zip(args, typed.args, strict=True)))
+            if any(map(_is_stack_of, args, typed.args, strict=True)):
+                result = result.stack
+            pairs = zip(args, typed.args, strict=True)
+            return result(*(a if b is Maps or isinstance(b, Lanes) else b for a, b in pairs))
 
     infer_global(name, types.Function(Typing))
 
-    @lower_builtin(name, *(Pointer if t is Maps else t for t in typed.args))
+    @lower_builtin(
+        name, *(Pointer if t is Maps else Lanes if isinstance(t, Lanes) else t for t in typed.args)
+    )
     def lower(context: Any, builder: Any, concrete: Any, values: Any) -> Any:
         value = emit(context, builder, concrete, *values)
         return context.get_dummy_value() if typed.return_type == types.none else value
@@ -98,7 +123,15 @@ def instruction(result: Any, *args: Any, name: Any = None) -> Callable[[Any], An
     """Turn `emit(builder, *values)`, which writes LLVM IR, into a function or operator of these types."""
 
     def define(emit: Callable[..., Any]) -> Any:
-        builtin(name or emit, result(*args), lambda _, builder, __, *values: emit(builder, *values))
+        def lower(_: Any, builder: Any, typed: Any, *values: Any) -> Any:
+            stacked = list(map(_is_stack_of, typed.args, args, strict=True))
+            if not any(stacked):
+                return emit(builder, *values)
+            pairs = list(zip(values, stacked, strict=True))
+            rows = ([builder.extract_value(v, i) if s else v for v, s in pairs] for i in range(STACK))
+            return cgutils.pack_array(builder, [emit(builder, *row) for row in rows])
+
+        builtin(name or emit, result(*args), lower)
         return emit
 
     return define

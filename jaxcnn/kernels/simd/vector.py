@@ -2,16 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import models, register_model
 
-from jaxcnn.kernels.simd.memory import WORD, Maps, holds_halves, instruction
+from jaxcnn.kernels.simd.memory import STACK, WORD, Lanes, Maps, holds_halves, instruction
 from jaxcnn.kernels.simd.target import LANES, NATIVE_BFLOAT16
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
@@ -32,19 +31,13 @@ class BFloat(ir.Type):
         return hash(BFloat)
 
 
-class Lanes(types.Type):
-    def __init__(self, name: str, llvm_type: Any) -> None:
-        super().__init__(name)
-        self.llvm_type = llvm_type
-
-
-register_model(Lanes)(lambda manager, lanes: models.PrimitiveModel(manager, lanes, lanes.llvm_type))
-
 if TYPE_CHECKING:
     type Vector = Any
     type Mask = Any
+    type Stack = Any
 else:
     Vector, Mask = Lanes("Vector", FLOATS), Lanes("Mask", BITS)
+    Stack = Vector.stack
 Int, Nothing = types.int64, types.none
 
 
@@ -100,11 +93,6 @@ def where(builder: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 @instruction(Vector, Vector)
-def nearest_whole(builder: Any, x: Any) -> Any:
-    return llvm(builder, f"rint.v{LANES}f32", FLOATS, x)
-
-
-@instruction(Vector, Vector)
 def sqrt(builder: Any, x: Any) -> Any:
     return llvm(builder, f"sqrt.v{LANES}f32", FLOATS, x)
 
@@ -118,11 +106,10 @@ def sum_of_lanes(builder: Any, x: Any) -> Any:
 
 
 @instruction(Vector, Vector)
-def power_of_two(builder: Any, whole: Any) -> Any:
-    """`2 ** whole`, by writing the exponent's bits."""
-    info = np.finfo(np.float32)
-    exponent = builder.add(builder.fptosi(whole, INTS), INTS([info.maxexp - 1] * LANES))
-    return builder.bitcast(builder.shl(exponent, INTS([info.nmant] * LANES)), FLOATS)
+def as_exponent(builder: Any, x: Any) -> Any:
+    """The power of two whose exponent has the last bits of `x`."""
+    bits = builder.shl(builder.bitcast(x, INTS), INTS([np.finfo(np.float32).nmant] * LANES))
+    return builder.bitcast(bits, FLOATS)
 
 
 @instruction(Mask, Int)
@@ -180,35 +167,90 @@ def _vector_at(builder: Any, pointer: Any) -> tuple[Any, int]:
     return builder.bitcast(pointer, kind.as_pointer()), size
 
 
-def _masked(builder: Any, pointer: Any, count: Any, value: Any = None) -> Any:
-    """Load the first lanes of a vector, or store those of `value`."""
+def _lanes(builder: Any, vector: Any, picks: Iterable[int]) -> Any:
+    picks = list(picks)
+    return builder.shuffle_vector(vector, vector, ir.VectorType(INT, len(picks))(picks))
+
+
+def _load_part(builder: Any, pointer: Any, count: Any) -> Any:
+    """The first lanes of a vector, as they are stored."""
     vector, size = _vector_at(builder, pointer)
     kind, mask = vector.type.pointee, first_lanes(builder, count)
-    in_pairs = size == 2 and LANES < 16  # only AVX-512 can mask halves
-    unit, name = kind, f"v{LANES}{'i16' if size == 2 else 'f32'}.p0"
-    if in_pairs:
-        unit, name = ir.VectorType(INT, LANES // 2), f"v{LANES // 2}i32.p0"
-        mask = builder.shuffle_vector(mask, mask, unit(list(range(1, LANES, 2))))
-    args = builder.bitcast(pointer, unit.as_pointer()), INT(size), mask
-    if value is None:
-        loaded = builder.bitcast(llvm(builder, f"masked.load.{name}", unit, *args, unit(None)), kind)
-    else:
-        llvm(builder, f"masked.store.{name}", ir.VoidType(), builder.bitcast(value, unit), *args)
-    result, last = cgutils.alloca_once_value(builder, value or loaded), builder.sub(count, WORD(1))
-    if in_pairs:  # an odd count leaves one half over
-        with builder.if_then(builder.icmp_signed("==", builder.srem(count, WORD(2)), WORD(1))):
-            cell = builder.gep(pointer, [last])
-            if value is None:
-                half = every_lane(builder, builder.load(cell))
-                builder.store(
-                    builder.select(
-                        builder.xor(first_lanes(builder, count), first_lanes(builder, last)), half, loaded
-                    ),
-                    result,
-                )
-            else:
-                builder.store(builder.extract_element(value, last), cell)
+    if size == 4 or LANES == 16:
+        name = f"masked.load.v{LANES}{'i16' if size == 2 else 'f32'}.p0"
+        return llvm(builder, name, kind, vector, INT(size), mask, kind(None))
+    # Only AVX-512 can mask halves. So load whole pairs, and the last half by itself.
+    unit, last = ir.VectorType(INT, LANES // 2), builder.sub(count, WORD(1))
+    args = builder.bitcast(pointer, unit.as_pointer()), INT(size), _lanes(builder, mask, range(1, LANES, 2))
+    pairs = builder.bitcast(llvm(builder, f"masked.load.v{LANES // 2}i32.p0", unit, *args, unit(None)), kind)
+    result = cgutils.alloca_once_value(builder, pairs)
+    with builder.if_then(builder.icmp_signed("==", builder.srem(count, WORD(2)), WORD(1))):
+        half = every_lane(builder, builder.load(builder.gep(pointer, [last])))
+        builder.store(builder.select(builder.xor(mask, first_lanes(builder, last)), half, pairs), result)
     return builder.load(result)
+
+
+def _store_part(
+    builder: Any, pointer: Any, values: Sequence[Any], offsets: Sequence[Any], count: Any
+) -> None:
+    """The first lanes of some vectors. Before AVX-512, a masked store is slower than one for each bit of `count`."""
+    size = 2 if holds_halves(pointer) else 4
+    if LANES == 16:
+        name, mask = f"masked.store.v{LANES}{'i16' if size == 2 else 'f32'}.p0", first_lanes(builder, count)
+        for value, offset in zip(values, offsets, strict=True):
+            vector, _ = _vector_at(builder, builder.gep(pointer, [offset]))
+            llvm(builder, name, ir.VoidType(), value, vector, INT(size), mask)
+        return
+    count = llvm(builder, "smax.i64", WORD, count, WORD(0))
+    rest = [cgutils.alloca_once_value(builder, value) for value in values]
+    for width in (1 << bit for bit in reversed(range(LANES.bit_length() - 1))):
+        with builder.if_then(cgutils.is_true(builder, builder.and_(count, WORD(width)))):
+            first = builder.gep(pointer, [builder.and_(count, WORD(-2 * width))])
+            for place, offset in zip(rest, offsets, strict=True):
+                piece = _lanes(builder, value := builder.load(place), range(width))
+                builder.store(
+                    piece, builder.bitcast(builder.gep(first, [offset]), piece.type.as_pointer()), size
+                )
+                builder.store(_lanes(builder, value, (lane % width + width for lane in range(LANES))), place)
+
+
+def _load_rows(builder: Any, pointer: Any, offsets: Sequence[Any], count: Any) -> list[Any]:
+    rows = [(builder.gep(pointer, [offset]), cgutils.alloca_once(builder, FLOATS)) for offset in offsets]
+    with builder.if_else(builder.icmp_signed(">=", count, WORD(LANES)), likely=True) as (whole, part):
+        with whole:
+            for row, result in rows:
+                builder.store(load(builder, row), result)
+        with part:
+            for row, result in rows:
+                builder.store(_as_floats(builder, _load_part(builder, row, count)), result)
+    return [builder.load(result) for _, result in rows]
+
+
+def _store_rows(
+    builder: Any, pointer: Any, values: Sequence[Any], offsets: Sequence[Any], count: Any, bypass: Any = None
+) -> None:
+    values = [_as_stored(builder, pointer, value) for value in values]
+    places = [_vector_at(builder, builder.gep(pointer, [offset])) for offset in offsets]
+
+    def write(past_caches: bool) -> None:
+        for value, (vector, size) in zip(values, places, strict=True):
+            written = builder.store(value, vector, align=size * LANES if past_caches else size)
+            if past_caches:
+                written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+
+    with builder.if_else(builder.icmp_signed(">=", count, WORD(LANES)), likely=True) as (whole, part):
+        with whole:
+            if bypass is None or holds_halves(pointer):
+                write(past_caches=False)
+            else:
+                excess = builder.and_(builder.ptrtoint(pointer, WORD), WORD(places[0][1] * LANES - 1))
+                is_far = builder.and_(cgutils.is_true(builder, bypass), cgutils.is_null(builder, excess))
+                with builder.if_else(is_far) as branches:
+                    for branch, past_caches in zip(branches, (True, False), strict=True):
+                        with branch:
+                            write(past_caches)
+        with part:
+            _store_part(builder, pointer, values, offsets, count)
 
 
 @instruction(Vector, Maps, Vector)
@@ -221,49 +263,27 @@ def rounded(builder: Any, pointer: Any, value: Any) -> Any:
 @instruction(Vector, Maps, Int)
 def load(builder: Any, pointer: Any, count: Any = None) -> Any:
     """A vector from memory. With a `count` below `LANES`, the other lanes are zero and are not read."""
-    vector, size = _vector_at(builder, pointer)
     if count is None:
+        vector, size = _vector_at(builder, pointer)
         return _as_floats(builder, builder.load(vector, align=size))
-    result = cgutils.alloca_once(builder, FLOATS)
-    with builder.if_else(builder.icmp_signed(">=", count, WORD(LANES)), likely=True) as (whole, part):
-        with whole:
-            builder.store(load(builder, pointer), result)
-        with part:
-            builder.store(_as_floats(builder, _masked(builder, pointer, count)), result)
-    return builder.load(result)
+    return _load_rows(builder, pointer, [WORD(0)], count)[0]
 
 
 @instruction(Nothing, Maps, Vector)
 @instruction(Nothing, Maps, Vector, Int)
 def store(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
     """Write a vector, or no more than its first `count` lanes."""
-    (vector, size), value = _vector_at(builder, pointer), _as_stored(builder, pointer, value)
     if count is None:
-        builder.store(value, vector, align=size)
-        return
-    with builder.if_else(builder.icmp_signed(">=", count, WORD(LANES)), likely=True) as (whole, part):
-        with whole:
-            builder.store(value, vector, align=size)
-        with part:
-            _masked(builder, pointer, count, value)
+        vector, size = _vector_at(builder, pointer)
+        builder.store(_as_stored(builder, pointer, value), vector, align=size)
+    else:
+        _store_rows(builder, pointer, [value], [WORD(0)], count)
 
 
 @instruction(Nothing, Maps, Vector, Int, Int)
 def store_far(builder: Any, pointer: Any, value: Any, count: Any, bypass: Any) -> None:
-    """`store`, or if `bypass`, write the whole vector to memory without first reading its cache line."""
-    if holds_halves(pointer) or LANES < 16:  # part of a line, which would reach memory by itself
-        store(builder, pointer, value, count)
-        return
-    vector, size = _vector_at(builder, pointer)
-    aligned = builder.icmp_signed(
-        "==", builder.and_(builder.ptrtoint(pointer, WORD), WORD(size * LANES - 1)), WORD(0)
-    )
-    with builder.if_else(builder.and_(cgutils.is_true(builder, bypass), aligned)) as (direct, cached):
-        with direct:
-            written = builder.store(value, vector, align=size * LANES)
-            written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
-        with cached:
-            store(builder, pointer, value, count)
+    """`store`, or if `bypass`, write to memory without first reading the cache line, whose rest must follow."""
+    _store_rows(builder, pointer, [value], [WORD(0)], count, bypass)
 
 
 @instruction(Nothing, Maps)
@@ -271,3 +291,42 @@ def prefetch(builder: Any, pointer: Any) -> None:
     """Start to bring a line into the L2 cache. Any address will do: it never faults."""
     address = builder.bitcast(pointer, FLOAT.as_pointer())
     llvm(builder, "prefetch.p0", ir.VoidType(), address, INT(0), INT(2), INT(1))
+
+
+def _offsets(builder: Any, pitch: Any, rows: Any) -> list[Any]:
+    last = builder.sub(rows, WORD(1))
+    return [
+        WORD(0),
+        *(builder.mul(llvm(builder, "smin.i64", WORD, WORD(i), last), pitch) for i in range(1, STACK)),
+    ]
+
+
+@instruction(Stack, Maps, Int, Int, Int)
+def load_stack(builder: Any, pointer: Any, pitch: Any, rows: Any, count: Any) -> Any:
+    """A vector from each of the next rows. Where fewer `rows` are left, the last is repeated."""
+    return cgutils.pack_array(builder, _load_rows(builder, pointer, _offsets(builder, pitch, rows), count))
+
+
+@instruction(Nothing, Maps, Int, Int, Stack, Int, Int)
+def store_stack(
+    builder: Any, pointer: Any, pitch: Any, rows: Any, stack: Any, count: Any, bypass: Any
+) -> None:
+    """`store_far`, in the places that `load_stack` reads. To `bypass`, the pitch must be whole vectors."""
+    values = cgutils.unpack_tuple(builder, stack)
+    _store_rows(builder, pointer, values, _offsets(builder, pitch, rows), count, bypass)
+
+
+@instruction(Nothing, Maps, Int)
+def prefetch_stack(builder: Any, pointer: Any, pitch: Any) -> None:
+    for i in range(STACK):
+        prefetch(builder, builder.gep(pointer, [builder.mul(WORD(i), pitch)]))
+
+
+@instruction(Vector, Stack, Int)
+def sum_of_rows(builder: Any, stack: Any, rows: Any) -> Any:
+    """Of the first `rows` of a stack."""
+    total = builder.extract_value(stack, 0)
+    for i in range(1, STACK):
+        is_left = builder.icmp_signed("<", WORD(i), rows)
+        total = builder.select(is_left, builder.fadd(total, builder.extract_value(stack, i)), total)
+    return total
