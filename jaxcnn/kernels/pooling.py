@@ -17,9 +17,10 @@ from jaxcnn.kernels.conv.geometry import forward_taps, three_axes
 from jaxcnn.kernels.norms.batch_norm import MomentsGrad, through_moments
 from jaxcnn.kernels.rows.epilogue import Epilogue, Steps, apply_rows, clear, copy_rows, unpack
 from jaxcnn.kernels.runtime.launching import launch
+from jaxcnn.kernels.simd.access import load, prefetch, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, as_ints, inline
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import Vector, load, prefetch, splat, store, where
+from jaxcnn.kernels.simd.vector import Vector, splat, where
 from jaxcnn.kernels.sizes import CACHE, ceil_div, is_far, round_up
 from jaxcnn.window import Shape, Window
 

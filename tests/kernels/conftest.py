@@ -77,7 +77,7 @@ def between_guards():
             mock.patch.multiple(
                 jnp,
                 stack=np.stack,
-                split=np.split,
+                take=np.take,
                 concatenate=np.concatenate,
                 pad=np.pad,
                 where=np.where,

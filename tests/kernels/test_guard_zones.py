@@ -146,8 +146,15 @@ def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs,
         )
 
 
+@given(st.integers(1, 2), st.integers(30, 700), st.integers(7, 30), st.integers(2, 3), *[channel_counts] * 2)
+def test_winograd_on_a_window_of_one_row(between_guards, rank, length, side, fold, inputs, outputs):
+    window = Window.over((3, length)[-rank:], (1, side)[-rank:], 1, "same", 1)
+    with preferring(WINOGRAD, fold):
+        check_convolution(between_guards, window, 2, 1, inputs, outputs)
+
+
 @given(
-    st.lists(st.tuples(st.integers(6, 12), st.integers(3, 6)), min_size=2, max_size=3),
+    st.lists(st.tuples(st.integers(7, 12), st.integers(3, 7)), min_size=2, max_size=3),
     st.integers(0, 3),
     st.sampled_from([(1, 1, 1), (1, 70, 5), (1, 9, 40), (4, 2, 2)]),
 )

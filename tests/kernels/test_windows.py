@@ -1,12 +1,14 @@
 """No value reaches an output whose window does not hold it, and cost follows the work."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxcnn.kernels.conv import choose, plan
+from jaxcnn.kernels.conv import choose, plan, regions
 from jaxcnn.kernels.conv.records import WINOGRAD
 from jaxcnn.kernels.conv.work import INPUT, KERNEL, OUTPUT, Problem
 from jaxcnn.kernels.rows.epilogue import Steps
@@ -34,10 +36,11 @@ def assert_each_close(actual, expected, terms):
     assert (np.abs(actual[finite] - expected[finite]) <= precision * terms[finite]).all()
 
 
-def check_windows(between_guards, window, groups, inputs, outputs, value, dtype):
+def check_windows(between_guards, window, groups, inputs, outputs, value, dtype, least=0):
     x = spoiled(normal(2, *window.input, groups * inputs), value, 0).astype(dtype)
     dy = spoiled(normal(2, *window.output, groups * outputs), value, 1).astype(dtype)
-    w = (normal(*window.size, inputs, groups * outputs) / 64).astype(dtype)
+    w = normal(*window.size, inputs, groups * outputs)
+    w = ((w + least * np.sign(w)) / 64).astype(dtype)
     w.flat[0] = -0.0  # a real weight, which must spread a NaN
     expected = convolutions(x, w, dy, window, groups)
     terms = convolutions(np.abs(x), np.abs(w), np.abs(dy), window, groups)
@@ -66,11 +69,23 @@ def test_winograd(between_guards, value, size, side, padding, channels, dtype):
         check_windows(between_guards, Window.over(size, side, 1, padding, 1), *channels, value, dtype)
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e6, 0.0])
 @given(
-    st.lists(st.integers(6, 20), min_size=2, max_size=3), channel_counts, st.sampled_from([1e8, NETCDF_FILL])
+    st.integers(20, 90), st.integers(7, 20), st.sampled_from(["causal", "same", "valid"]), st.integers(2, 3)
+)
+def test_winograd_on_a_signal(between_guards, value, length, side, padding, fold):
+    """An outlier inside a window costs digits whatever its own weight, so no weight here is nearly zero."""
+    window = Window.over([length], side, 1, padding, 1)
+    with preferring(WINOGRAD, fold):
+        check_windows(between_guards, window, 1, 12, 9, value, np.float32, least=0.1)
+
+
+@given(
+    st.lists(st.integers(6, 20), min_size=1, max_size=3), channel_counts, st.sampled_from([1e8, NETCDF_FILL])
 )
 def test_no_data_under_a_masked_loss_stays_out_of_the_kernels_gradient(between_guards, size, channels, value):
-    window, w = Window.over(size, 3, 1, 1, 1), np.ones((*[3] * len(size), channels, 5))
+    size, side = (size, 3) if len(size) > 1 else ([10 * size[0]], 9)
+    window, w = Window.over(size, side, 1, "same", 1), np.ones((*[side] * len(size), channels, 5))
     x, dy = spoiled(normal(2, *size, channels), value, 0), normal(2, *size, 5)
     dy[convolutions(x == np.float32(value), w, dy, window, 1)[0] > 0] = 0
     expected = convolutions(x, w, dy, window, 1)[2]
@@ -86,6 +101,16 @@ def test_no_data_under_a_masked_loss_stays_out_of_the_kernels_gradient(between_g
 def test_wide_dilations(between_guards, axes, channels):
     size, stride, dilation = zip(*axes, strict=True)
     check_convolution(between_guards, Window.over(size, 3, stride, "same", dilation), 2, *channels)
+
+
+@given(st.lists(st.tuples(*[st.integers(4, 12)] * 2, st.integers(0, 14)), min_size=1, max_size=2))
+def test_regions_without_the_taps_in_the_padding(between_guards, axes):
+    size, dilation, padding = zip(*axes, strict=True)
+    padding = [(low, max(2 * d - low, 0)) for d, low in zip(dilation, padding, strict=True)]
+    window = Window.over(size, 3, 1, padding, dilation)
+    with mock.patch.object(regions, "LEAST_SAVING", 1e-9):
+        assert len(regions.cut(window, 1)) > 0
+        check_convolution(between_guards, window, 2, 2, 3, 10)
 
 
 @pytest.mark.parametrize("solve_for", [OUTPUT, INPUT, KERNEL])

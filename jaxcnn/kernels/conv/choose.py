@@ -34,8 +34,9 @@ def _candidates(problem: Problem, may_split: bool) -> Iterator[Work]:
         has_pairs = Work(problem, merged=merged).inputs > 1
     pairs = problem.narrow and MULTIPLIES_PAIRS and has_pairs
     yield Work(problem, DIRECT, merged, 1, pairs)
-    if window.stride[-2:] == window.dilation[-2:] == (1, 1) and set(window.size[-2:]) <= set(blocks.SIDES):
-        yield Work(problem, WINOGRAD, merged)  # in float32: with bfloat16 products it is too inexact
+    if {*window.stride[-2:], *window.dilation[-2:]} == {1}:
+        for fold in blocks.folds_for(len(axes[2].offsets), len(width.offsets)):
+            yield Work(problem, WINOGRAD, merged, fold=fold)  # in float32: bfloat16 products are too inexact
     if groups > 1 or outputs > min(LANES, 8):
         return
     is_dense = window.dilation[-1:] <= (1,)

@@ -12,9 +12,9 @@ from jax import Array
 
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows
 from jaxcnn.kernels.runtime.launching import launch
+from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, store
 from jaxcnn.kernels.sizes import CACHE, ceil_div, round_up
 from jaxcnn.window import Window
 

@@ -15,6 +15,7 @@ TASK = 2000
 STRIP = 4  # to start a vector of sums and to store it
 TRANSFORM = 250  # of a patch of vectors, or back to a square
 KERNEL_TRANSFORM = 400
+GATHER = 500  # a patch of vectors into the cache
 COLUMN = 24  # for col2im, to store a vector and to add it
 
 
@@ -33,10 +34,10 @@ def of_method(work: Work) -> float:
     terms = work.floats * work.taps * _row(work.outputs * work.run)
     if work.method != WINOGRAD:
         return positions * terms / work.merged
-    blocks = work.taps // 9  # the kernel's gradient transforms the outputs anew for each
-    outputs = ceil_div(work.outputs, LANES) * (blocks if work.problem.solve_for == KERNEL else 1)
-    vectors = blocks * ceil_div(work.inputs, LANES) + outputs
-    patch = terms / 9 * POINTS * (1 + STRIP / work.floats) + TRANSFORM * vectors
+    blocks, inputs, outputs = work.taps // 9, ceil_div(work.inputs, LANES), ceil_div(work.outputs, LANES)
+    patch = terms / 9 * POINTS * (1 + STRIP / work.floats) + TRANSFORM * (blocks * inputs + outputs)
+    if work.problem.solve_for == KERNEL:  # each block is a task, which starts from the arrays
+        patch += (blocks - 1) * (TRANSFORM * outputs + GATHER * (inputs + outputs))
     return (positions * patch + terms / 9 * KERNEL_TRANSFORM) / work.merged
 
 

@@ -14,9 +14,10 @@ from jaxcnn.kernels.conv.records import (
     Plan,
 )
 from jaxcnn.kernels.conv.tiles import positions_in
+from jaxcnn.kernels.simd.access import load
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, inline, item_size, routine
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import any_lane, first_of, load, splat
+from jaxcnn.kernels.simd.vector import any_lane, first_of, splat
 
 
 @inline

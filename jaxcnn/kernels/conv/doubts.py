@@ -9,9 +9,10 @@ from jaxcnn.kernels.conv.gemm import SPARE_ROWS
 from jaxcnn.kernels.conv.records import Plan
 from jaxcnn.kernels.conv.tiles import start
 from jaxcnn.kernels.conv.transforms import SQUARE
+from jaxcnn.kernels.simd.access import load
 from jaxcnn.kernels.simd.memory import Floats, Ints, as_ints, inline, routine
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import Vector, any_lane, first_lanes, load, splat, sum_of_lanes, where
+from jaxcnn.kernels.simd.vector import Vector, any_lane, first_lanes, splat, sum_of_lanes, where
 
 RATIO = 2.0**18  # of a patch's sum of squares to a block's, which is 9 if all cells are alike
 
@@ -87,18 +88,20 @@ def targets_in(plan: Plan, scratch: Floats) -> Ints:
 @routine
 def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: int) -> int:
     """Fill those two tables, and return their length. Doubts about pixels past the edge are dropped."""
-    view, count = plan.target, 0
+    view, square, count = plan.target, plan.square, 0
     sources, targets = sources_in(plan, scratch), targets_in(plan, scratch)
-    across, down = view.width.cells // SQUARE, view.height.cells // SQUARE
+    across, down = view.width.cells // square.width, view.height.cells // square.height
     rows, columns = view.height.size - start(view.height, tile), view.width.size - start(view.width, tile)
     for patch in range(patches):
         if not is_in_doubt(plan, scratch, patch):
             continue
-        top, left = patch // across * SQUARE, patch % across * SQUARE
-        height, width = min(rows - top % (down * SQUARE), SQUARE), min(columns - left, SQUARE)
+        top, left = patch // across * square.height, patch % across * square.width
+        height = min(rows - top % (down * square.height), square.height)
+        width = min(columns - left, square.width)
         doubts = doubts_in(plan, scratch, patch)
         for quarter in range(LANES):
-            if quarter // 2 * 2 >= height or quarter % 2 * 2 >= width:
+            i, j = quarter // 2 * 2, quarter % 2 * 2
+            if (i >= height and not square.fold) or i * square.fold + j >= width:
                 doubts[quarter] = 0
         for i in range(height if is_in_doubt(plan, scratch, patch) else 0):
             for j in range(width):

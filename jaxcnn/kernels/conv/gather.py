@@ -4,9 +4,10 @@ from jaxcnn.kernels.conv.expansion import expand_rows
 from jaxcnn.kernels.conv.records import Plan
 from jaxcnn.kernels.conv.tiles import View, cells_before, distance, line_at, start
 from jaxcnn.kernels.rows.epilogue import apply_rows, clear, copy_rows
+from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import Floats, Maps, as_floats, inline, item_size, like, routine
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, pair, store
+from jaxcnn.kernels.simd.vector import pair
 
 
 @inline

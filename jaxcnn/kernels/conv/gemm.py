@@ -7,10 +7,11 @@ A cell of either operand is a float or, in the mode `PAIRS`, two bfloat16 that f
 import numpy as np
 
 from jaxcnn.kernels.conv.prefetch import fetch
+from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Words, inline, routine
 from jaxcnn.kernels.simd.microkernels import LANEWISE, PAIRS, multiply_panel
 from jaxcnn.kernels.simd.target import LANES, STRIP_ROWS
-from jaxcnn.kernels.simd.vector import Vector, first_of, is_minus_zero, load, second_of, splat, store, where
+from jaxcnn.kernels.simd.vector import Vector, first_of, is_minus_zero, second_of, splat, where
 
 PANEL = len(STRIP_ROWS) * LANES  # columns
 SPARE_ROWS = max(STRIP_ROWS)  # that tables and results need after their last, for a strip that overshoots

@@ -14,10 +14,11 @@ from jaxcnn.kernels.conv.records import (
 )
 from jaxcnn.kernels.conv.transforms import POINTS, SIDE, kernel_to_points
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows
+from jaxcnn.kernels.simd.access import load, prefetch, rounded, store
 from jaxcnn.kernels.simd.memory import Floats, Halves, Ints, Words, address_of, at, inline, routine
 from jaxcnn.kernels.simd.microkernels import transpose_square
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, pair, prefetch, rounded, store
+from jaxcnn.kernels.simd.vector import pair
 
 
 @routine

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcnn.kernels.conv import choose, prefetch
+from jaxcnn.kernels.conv import blocks, choose, prefetch
 from jaxcnn.kernels.conv.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, table
 from jaxcnn.kernels.conv.records import (
     DEPTHWISE,
@@ -18,6 +18,7 @@ from jaxcnn.kernels.conv.records import (
     KernelGradPlan,
     Plan,
     Points,
+    Square,
     Weights,
 )
 from jaxcnn.kernels.conv.tiles import Tiles, View
@@ -70,6 +71,7 @@ def _shared(
         copy=scratch.take(copy_size + SPARE_ROWS * pitch + LANES),
         copy_size=copy_size,
         doubts=scratch.take(LANES * patches + 2 * (SQUARE**2 * patches + SPARE_ROWS)),
+        square=Square(*work.square, work.fold),
         **places,
     )  # fmt: skip
 
@@ -92,8 +94,9 @@ def _slabs(work: Work) -> tuple[np.ndarray, np.ndarray]:
 
 def _blocks(work: Work) -> np.ndarray:
     """For each tap, which of Winograd's blocks it lies in."""
-    _, plane, row, column = np.indices([len(axis.offsets) for axis in work.axes]).reshape(4, -1)
-    return (4 * plane + row // 3 * 2 + column // 3) * (work.method == WINOGRAD)
+    if work.method != WINOGRAD:
+        return np.zeros(work.taps, int)
+    return blocks.numbers([len(axis.offsets) for axis in work.axes], work.fold)
 
 
 def _layout(work: Work) -> Weights:
@@ -194,12 +197,12 @@ def kernel_grad(work: Work, before: Steps) -> Planned:
         plain=scratch.take(is_winograd * positions * SQUARE**2 * columns),
         before=before,
     )  # fmt: skip
-    staging = scratch.take(work.pairs * (max(shared.copy_size, panel_size) + 4 * LANES))
+    staging = scratch.take(work.pairs * max(shared.copy_size, panel_size) + SQUARE**2 * LANES)
     shared = shared._replace(outputs=outputs, staging=staging)
-    blocks = work.groups * planes * row_blocks * shared.blocks
+    pieces = work.groups * planes * row_blocks * shared.blocks
     # A part is worth a copy of the result only if it sums many positions.
     worthwhile = math.prod(work.grid) // (128 if is_winograd else 512)
-    parts = 2 ** int(math.log2(max(min(MOST_TASKS // blocks, worthwhile, tiles.total), 1)))
+    parts = 2 ** int(math.log2(max(min(MOST_TASKS // pieces, worthwhile, tiles.total), 1)))
     cells = shared.source.tap_cells(work.axes)[np.argsort(_blocks(work), stable=True)] * shared.pitch
     plan = KernelGradPlan(
         shared, _second_half(work, shared.source), _second_half(work, shared.target),
@@ -212,7 +215,7 @@ def kernel_grad(work: Work, before: Steps) -> Planned:
         np.arange(positions * is_winograd) * shared.patches.row_step,
         cells[::taps],
     )
-    return Planned(plan, list(map(table, tables)), parts * blocks, scratch.size)
+    return Planned(plan, list(map(table, tables)), parts * pieces, scratch.size)
 
 
 def _second_half(work: Work, view: View) -> View:

@@ -1,8 +1,8 @@
 """A queue of memory that a task will need soon. The product fetches it bit by bit, in passing."""
 
 from jaxcnn.kernels.conv.tiles import Axis, View, line_at, start
+from jaxcnn.kernels.simd.access import prefetch
 from jaxcnn.kernels.simd.memory import Floats, Maps, Words, address_of, at, inline, item_size, routine
-from jaxcnn.kernels.simd.vector import prefetch
 from jaxcnn.kernels.sizes import CACHE_LINE
 
 SLOTS = 4  # the lower ones are fetched first

@@ -32,6 +32,14 @@ class Points(NamedTuple):
     row_step: int = 0
 
 
+class Square(NamedTuple):
+    """The outputs of one of Winograd's patches, which lie in one row if there is a `fold`."""
+
+    height: int
+    width: int
+    fold: int
+
+
 class Expansion(NamedTuple):
     """A 1×1 convolution that is applied while gathering. With no inputs, there is none."""
 
@@ -68,6 +76,7 @@ class Plan(NamedTuple):
     panel_size: int
     patches: Points
     products: Points
+    square: Square
     doubts: int  # for Winograd: of each patch; then two tables of the pixels to compute directly
     plain: int  # and the weights before its transform, or the cotangents
     before: Steps = Steps()

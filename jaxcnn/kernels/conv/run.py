@@ -5,15 +5,16 @@ import contextvars
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxcnn.kernels.conv import blocks, choose, col2im, plan, tasks
+from jaxcnn.kernels.conv import blocks, choose, col2im, plan, regions, tasks
 from jaxcnn.kernels.conv.expansion import SHORTEST_LINE
 from jaxcnn.kernels.conv.pack import pack_ahead
 from jaxcnn.kernels.conv.records import COL2IM, METHODS, WINOGRAD
 from jaxcnn.kernels.conv.widen import block_diagonal, diagonal_blocks, join_shares, widen, with_plain_zeros
 from jaxcnn.kernels.conv.work import INPUT, KERNEL, OUTPUT, Problem, Work
-from jaxcnn.kernels.norms.batch_norm import activation_grad
+from jaxcnn.kernels.norms.batch_norm import activation_grad, moments, pointwise
 from jaxcnn.kernels.rows.epilogue import Epilogue, Steps, unpack
 from jaxcnn.kernels.rows.reduce import join_moments, sum_rows
 from jaxcnn.kernels.runtime.launching import are_narrow, launch
@@ -51,6 +52,12 @@ def conv_forward(
     if expansion is not None and x.shape[-2] < SHORTEST_LINE:
         (x,) = conv_forward(x, expansion, Window.over(window.input, 1, 1, 0, 1), 1, after=before)
         expansion = before = None
+    if not transposed and (parts := regions.cut(window, weights.shape[-2])):
+        y = regions.joined(
+            parts, lambda r: conv_forward(x, weights[r.taps], r.window, groups, before=before)[0]
+        )
+        y = pointwise(y, after) if after else y
+        return [y, *moments(y)] if measure else [y]
     (first, first_vectors, _), (last, vectors, residual) = unpack(before), unpack(after)
     problem = _problem(INPUT if transposed else OUTPUT, x, weights, window, groups, residual)
     work = choose.cheapest(problem._replace(expanded=0 if expansion is None else x.shape[-1]))
@@ -69,15 +76,21 @@ def conv_input_grad(
     """
     x, epilogue = before or (None, None)
     work = choose.cheapest(_problem(INPUT, y, weights, window, groups, x), may_split=True)
+    if parts := regions.cut(window, weights.shape[-1] // groups, of_input=True):
+        plain = regions.joined(parts, lambda r: conv_input_grad(y, weights[r.taps], r.window, groups)[0])
+        return _undone(plain, before, jnp.float32(0))
     if work.method == COL2IM:
         narrow, reshaped = col2im.to_columns(window, weights)
         columns, zero = conv_input_grad(y, reshaped, narrow, 1)
-        plain = col2im.add_columns(columns, window)
-        return [*activation_grad(before[0], plain, before[1]), zero] if before else [plain, zero]
+        return _undone(col2im.add_columns(columns, window), before, zero)
     steps, vectors, _ = unpack(epilogue)
     after = steps._replace(undo=before is not None)
     inner, totals, zero = _convolve(work, Steps(), after, y, None, None, weights, vectors, x)
     return [inner, sum_rows(totals), zero] if before else [inner, zero]
+
+
+def _undone(plain: Array, before: tuple[Array, Epilogue] | None, zero: Array) -> list[Array]:
+    return [*activation_grad(before[0], plain, before[1]), zero] if before else [plain, zero]
 
 
 def conv_kernel_grad(
@@ -85,6 +98,11 @@ def conv_kernel_grad(
 ) -> Array:
     """The cotangent of a convolution's kernel, from its output's and from its input before any epilogue."""
     inputs, outputs, (steps, vectors, _) = x.shape[-1] // groups, y.shape[-1] // groups, unpack(before)
+    if pieces := regions.cut(window, inputs):
+        total = jnp.zeros((*window.size, inputs, y.shape[-1]), jnp.float32)
+        for cells, taps, part in pieces:
+            total = total.at[taps].add(conv_kernel_grad(x, y[:, *cells], part, groups, before))
+        return total
     work = choose.cheapest(Problem(KERNEL, window, len(x), groups, inputs, outputs, are_narrow(x, y)))
     record, tables, count, scratch = plan.kernel_grad(work, steps)
     shape = record.parts, *(len(axis.offsets) for axis in work.axes[1:]), work.inputs, y.shape[-1] * work.run
@@ -96,7 +114,7 @@ def conv_kernel_grad(
     if work.run > 1:
         gradient = join_shares(gradient, work.problem.axes[3], work.run)
     if work.method == WINOGRAD:
-        gradient = blocks.join_blocks(gradient, window.size)
+        gradient = blocks.join_blocks(gradient, window.size, work.fold)
     return diagonal_blocks(gradient, groups, work.merged).reshape(*window.size, inputs, -1)
 
 
@@ -124,7 +142,7 @@ def _convolve(
         with_plain_zeros(weights) if work.is_sparse else weights, problem.groups, work.merged
     )
     if work.method == WINOGRAD:
-        weights = blocks.split_weights(weights)
+        weights = blocks.split_weights(weights, work.fold)
     if work.run > 1:
         weights = widen(problem.axes[3], work.run, weights, problem.solve_for == INPUT)
     packed, tiles, channels = None, record.shared.tiles, record.shared.target.channels

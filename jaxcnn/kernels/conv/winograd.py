@@ -35,10 +35,11 @@ from jaxcnn.kernels.conv.transforms import (
     square_to_points,
 )
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows
+from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, inline, routine
 from jaxcnn.kernels.simd.microkernels import BROADCAST
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, store
+from jaxcnn.kernels.simd.vector import splat
 
 
 @routine
@@ -46,7 +47,8 @@ def transform_patches(
     plan: Plan, scratch: Floats, copy: Floats, corners: Ints, patches: int, channels: int, adds: bool
 ) -> None:
     """Take each patch of a tile's copy to its points, and note the doubts about it, or add to them."""
-    line, pitch, step = plan.source.width.cells * plan.pitch, plan.pitch, plan.patches.point_step
+    pitch, step = plan.pitch, plan.patches.point_step
+    line = (plan.square.fold or plan.source.width.cells) * pitch
     for patch in range(patches):
         cell, points = copy + corners[patch], scratch + (plan.patches.start + patch * plan.patches.row_step)
         for c in range(0, channels, LANES):
@@ -81,8 +83,20 @@ def multiply_points(
 @inline
 def square_at(plan: Plan, patch: int) -> int:
     """Where a patch's outputs start among the tile's."""
-    across = plan.target.width.cells // SQUARE
-    return SQUARE * (patch // across * plan.target.width.cells + patch % across) * plan.columns
+    across = plan.target.width.cells // plan.square.width
+    return (patch // across * across * plan.square.height + patch % across) * plan.square.width * plan.columns
+
+
+@inline
+def unfold(square: Floats, fold: int, pitch: int, target: Floats) -> None:
+    """Lay out a folded square of cotangents. A cell that two rows share counts in one."""
+    for i in range(SQUARE):
+        for j in range(SQUARE):
+            is_own = j < fold or i == SQUARE - 1
+            store(
+                target + (i * SQUARE + j) * LANES,
+                load(square + (i * fold + j) * pitch) if is_own else splat(0),
+            )
 
 
 @routine
@@ -110,7 +124,7 @@ def add_slab(
     if not slab[ENDS]:
         return
     products, step = scratch + shared.products.start, shared.products.point_step
-    line, pitch = shared.target.width.cells * shared.columns, shared.columns
+    line, pitch = (shared.square.fold or shared.target.width.cells) * shared.columns, shared.columns
     for patch in range(patches):
         points, square = products + patch * shared.products.row_step, sums + square_at(shared, patch)
         for j in range(0, columns, LANES):
@@ -165,7 +179,11 @@ def add_tile(
         square = cotangents + square_at(shared, patch)
         for j in range(0, columns, LANES):
             points = panels + (packed(j, shared.panel_size) + patch * pitch)
-            square_to_points(square + j, line, shared.columns, points, SIDE * step, step)
+            cell, down, across = square + j, line, shared.columns
+            if shared.square.fold:
+                unfold(cell, shared.square.fold, across, scratch + shared.staging)
+                cell, down, across = scratch + shared.staging, SQUARE * LANES, LANES
+            square_to_points(cell, down, across, points, SIDE * step, step)
         row = scratch + (shared.patches.start + patch * shared.patches.row_step)
         for point in range(POINTS if count and is_in_doubt(shared, scratch, patch) else 0):
             clear(row + point * shared.patches.point_step, inputs)

@@ -42,6 +42,7 @@ class Work:
         merged: how many groups count as one, and `run` how many pixels; see `widen`.
         pairs: whether the product takes bfloat16 in pairs: of inputs, or for the kernel's gradient, of
             positions from the two halves of the grid.
+        fold: for Winograd's method on a window of one row; see `blocks`.
     """
 
     problem: Problem
@@ -49,6 +50,7 @@ class Work:
     merged: int = 1
     run: int = 1
     pairs: bool = False
+    fold: int = 0
 
     @property
     def groups(self) -> int:
@@ -76,7 +78,7 @@ class Work:
     def axes(self) -> list[Taps]:
         *axes, height, width = self.problem.axes
         if self.method == WINOGRAD:
-            return [*axes, in_blocks(height), in_blocks(width)]
+            return [*axes, in_blocks(height, self.fold), in_blocks(width, self.fold)]
         return [*axes, height, widened(width, self.run) if self.run > 1 else width]
 
     @property
@@ -88,14 +90,19 @@ class Work:
     def taps(self) -> int:
         return math.prod(len(axis.offsets) for axis in self.axes)
 
+    @property
+    def square(self) -> tuple[int, int]:
+        """The height and width of the outputs that one of Winograd's patches gives."""
+        return (1, (SQUARE - 1) * self.fold + SQUARE) if self.fold else (SQUARE, SQUARE)
+
     @functools.cached_property
     def reaches(self) -> tuple[list[Reach], list[Reach]]:
         """The cells of the source and of the target that a position touches."""
         source = list(map(Reach.of, self.axes))
         target = [Reach(axis.target, axis.period, 0, 1) for axis in self.axes]
-        for i in (2, 3) if self.method == WINOGRAD else ():
-            source[i] = source[i]._replace(stride=SQUARE, count=source[i].count + SQUARE - 1)
-            target[i] = target[i]._replace(stride=SQUARE, count=SQUARE)
+        for i, side in enumerate(self.square, 2) if self.method == WINOGRAD else ():
+            source[i] = source[i]._replace(stride=side, count=source[i].count + side - 1)
+            target[i] = target[i]._replace(stride=side, count=side)
         if self.run > 1 and self.problem.solve_for == KERNEL:
             target[3] = Reach(target[3].size // self.run, 1, 0, 1)
         elif self.run > 1:

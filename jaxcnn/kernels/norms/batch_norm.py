@@ -9,9 +9,10 @@ from jax import Array
 from jaxcnn.kernels.rows.epilogue import AHEAD, MOMENTS, SUMS, Epilogue, Steps, finish, unpack
 from jaxcnn.kernels.rows.reduce import Rows, join_moments, sum_rows
 from jaxcnn.kernels.runtime.launching import launch
+from jaxcnn.kernels.simd.access import load, prefetch, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, inline
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import Vector, load, prefetch, store
+from jaxcnn.kernels.simd.vector import Vector
 from jaxcnn.kernels.sizes import is_far
 
 

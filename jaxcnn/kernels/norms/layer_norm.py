@@ -6,19 +6,10 @@ from jax import Array
 from jaxcnn.kernels.rows.epilogue import AHEAD, SUMS
 from jaxcnn.kernels.rows.reduce import Rows, sum_rows
 from jaxcnn.kernels.runtime.launching import launch
+from jaxcnn.kernels.simd.access import load, prefetch, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, inline
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import (
-    Vector,
-    first_lanes,
-    load,
-    prefetch,
-    splat,
-    sqrt,
-    store,
-    sum_of_lanes,
-    where,
-)
+from jaxcnn.kernels.simd.vector import Vector, first_lanes, splat, sqrt, sum_of_lanes, where
 from jaxcnn.kernels.sizes import round_up
 
 

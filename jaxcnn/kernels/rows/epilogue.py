@@ -6,22 +6,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.kernels.rows.activations import ACTIVATIONS, IDENTITY, RELU, RELU6, activate, pull_back
-from jaxcnn.kernels.simd.memory import STACK, Floats, Maps, as_floats, inline, item_size, routine
-from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import (
-    Vector,
+from jaxcnn.kernels.simd.access import (
     load,
     load_stack,
     prefetch,
     prefetch_stack,
     rounded,
-    splat,
     store,
     store_far,
     store_stack,
-    sum_of_rows,
-    where,
 )
+from jaxcnn.kernels.simd.memory import STACK, Floats, Maps, as_floats, inline, item_size, routine
+from jaxcnn.kernels.simd.target import LANES
+from jaxcnn.kernels.simd.vector import Vector, splat, sum_of_rows, where
 from jaxcnn.kernels.sizes import CACHE_LINE
 
 BLOCK = 16  # rows that are summed in registers
@@ -128,12 +125,12 @@ def _copy_rows(
 @inline
 def _apply(
     source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
-    column: Floats, pitch: int, residual: Maps, has_residual: bool, activation: int, slope: Vector, bypass: bool,
+    column: Floats, pitch: int, residual: Maps, adds: bool, activation: int, slope: Vector, bypass: bool,
 ) -> None:  # fmt: skip
     prefetch_stack(source + ahead(source_pitch), source_pitch)
     value = load_stack(source, source_pitch, rows, count) - load(column, count)
     value = value * load(column + pitch, count) + load(column + 2 * pitch, count)
-    if has_residual:
+    if adds:
         value += load_stack(residual, target_pitch, rows, count)
     store_stack(target, target_pitch, rows, activate(value, activation, slope), count, bypass)
 
@@ -165,8 +162,9 @@ def apply_rows(
 @inline
 def _undo(
     source: Maps, source_pitch: int, target: Maps, target_pitch: int, rows: int, count: int,
-    steps: Steps, pitch: int, column: Floats, residual: Maps, x: Maps, totals: Floats, activation: int, is_plain: bool,
+    steps: Steps, column: Floats, residual: Maps, x: Maps, totals: Floats, activation: int, is_plain: bool,
 ) -> None:  # fmt: skip
+    pitch = steps.channels
     prefetch_stack(x + ahead(target_pitch), target_pitch)
     centred = load_stack(x, target_pitch, rows, count) - load(column, count)
     value = load_stack(source, source_pitch, rows, count)
@@ -202,48 +200,18 @@ def undo_rows(
     """Take a cotangent back through the activation of `x`'s epilogue, and add to its `SUMS`."""
     a, b, pitch, kind = source_pitch, target_pitch, steps.channels, steps.activation
     is_plain = RELU <= kind <= RELU6 and not (steps.discard or steps.at_zero or steps.at_six)
-    clamp = RELU6 if kind == RELU6 else RELU
+    plain, clamp = channels // LANES * LANES if is_plain else 0, RELU6 if kind == RELU6 else RELU
     for c in range(0, 0 if seen else channels, LANES):
         for row in range(SUMS):
             store(totals + (row * pitch + c), splat(0), channels - c)
     for first in range(0, rows, STACK):
-        outer, at, left = source + first * a, first * b, rows - first
-        y, z, u = target + at, residual + at, x + at
-        plain = channels // LANES * LANES if is_plain else 0
+        dy, at, left = source + first * a, first * b, rows - first
+        y, z, u, v = target + at, residual + at, x + at, vectors
         for c in range(0, plain, LANES):
-            _undo(
-                outer + c,
-                a,
-                y + c,
-                b,
-                left,
-                LANES,
-                steps,
-                pitch,
-                vectors + c,
-                z + c,
-                u + c,
-                totals + c,
-                clamp,
-                True,
-            )
+            _undo(dy + c, a, y + c, b, left, LANES, steps, v + c, z + c, u + c, totals + c, clamp, True)
         for c in range(plain, channels, LANES):
-            count = channels - c
             _undo(
-                outer + c,
-                a,
-                y + c,
-                b,
-                left,
-                count,
-                steps,
-                pitch,
-                vectors + c,
-                z + c,
-                u + c,
-                totals + c,
-                kind,
-                False,
+                dy + c, a, y + c, b, left, channels - c, steps, v + c, z + c, u + c, totals + c, kind, False
             )
 
 
@@ -310,6 +278,7 @@ def measure_rows(
 ) -> None:
     """Add rows to the `MOMENTS`, rounded as the target holds them; and write them, if nothing else does."""
     pitch, writes, a, b = steps.channels, not (steps.affine or steps.discard), source_pitch, target_pitch
+    writes_here = writes and not steps.bypass  # going down a column leaves cache lines half written
     if not seen:
         start_moments(source, source_pitch, min(rows, 2 * BLOCK), channels, totals, pitch)
     for first in range(0, rows, 2 * BLOCK):
@@ -317,10 +286,8 @@ def measure_rows(
         if writes and steps.bypass:
             copy_rows(x, a, y, b, height, channels, True)
         for c in range(0, channels, LANES):
-            if channels - c < LANES or steps.bypass or not writes:
-                _measure_column(
-                    x + c, a, y + c, b, height, channels - c, totals + c, pitch, writes and not steps.bypass
-                )
+            if channels - c < LANES or not writes_here:
+                _measure_column(x + c, a, y + c, b, height, channels - c, totals + c, pitch, writes_here)
             else:
                 _measure_column(x + c, a, y + c, b, height, LANES, totals + c, pitch, True)
 

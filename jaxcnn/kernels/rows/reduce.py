@@ -7,9 +7,10 @@ from jax import Array
 
 from jaxcnn.kernels.rows.epilogue import BLOCK, MOMENTS, merge, start_moments
 from jaxcnn.kernels.runtime.launching import launch
+from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import Floats, Ints
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import load, splat, store
+from jaxcnn.kernels.simd.vector import splat
 from jaxcnn.kernels.sizes import CACHE, ceil_div, round_up
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import WORD, Floats, Ints, instruction
 from jaxcnn.kernels.simd.target import LANES, MULTIPLIES_PAIRS, NATIVE_BFLOAT16, STRIP_ROWS
 from jaxcnn.kernels.simd.vector import (
@@ -19,9 +20,7 @@ from jaxcnn.kernels.simd.vector import (
     every_lane,
     first_of,
     llvm,
-    load,
     second_of,
-    store,
 )
 
 # How a cell of `a` meets a vector of `b`: one float for all lanes, one for each, or one pair for all.
