@@ -1,32 +1,23 @@
-"""`python -m benchmarks.hosts [NETWORK ...]`: `fit` on two hosts against one. A host has one core."""
+"""`python -m benchmarks.hosts [NETWORK ...]`: `fit` on two hosts or two devices, a core each, against one."""
 
-import functools
 import itertools
 import os
-import socket
 import statistics
 import subprocess
 import sys
 import time
 
+from benchmarks import loopback
 from benchmarks.timing import Table
 
 STEPS = 4
+CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
-def host(name: str, count: int, index: int, port: int) -> None:
-    """Print the milliseconds of a step."""
-    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[index]})
-    import jax
-    from jaxlib import _jax
-
-    if count > 1:  # JAX has no public way to keep Gloo on the loopback interface
-        _jax.make_gloo_tcp_collectives = functools.partial(
-            _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-        )
-        address = f"127.0.0.1:{port}"
-        options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
-        jax.distributed.initialize(address, count, index, **options)
+def train(name: str, port: int, index: int) -> None:
+    """Print the milliseconds of a step. Without a port, there is one host."""
+    if port:
+        loopback.join(port, index)
     import jaxcnn
     from benchmarks import steps
 
@@ -38,18 +29,36 @@ def host(name: str, count: int, index: int, port: int) -> None:
     print("step", 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends)) / STEPS)
 
 
-def step_on(name: str, count: int) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    calls = (f"from benchmarks.hosts import host; host({name!r}, {count}, {i}, {port})" for i in range(count))
-    hosts = [
-        subprocess.Popen([sys.executable, "-c", call], stdout=subprocess.PIPE, text=True) for call in calls
-    ]
-    return max(float(process.communicate()[0].rsplit("step", 1)[1]) for process in hosts)
+def step_on(name: str, *hosts: list[int], policy: str = "--other") -> float:
+    """Each host is a list of cores, with a device for each."""
+    port, processes = loopback.free_port() if len(hosts) > 1 else 0, []
+    for index, cores in enumerate(hosts):
+        call = f"from benchmarks.hosts import train; train({name!r}, {port}, {index})"
+        command = [
+            "chrt",
+            policy,
+            "0",
+            "taskset",
+            "-c",
+            ",".join(map(str, cores)),
+            sys.executable,
+            "-c",
+            call,
+        ]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(len(cores))}
+        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
+    return max(float(process.communicate()[0].rsplit("step", 1)[1]) for process in processes)
 
 
 if __name__ == "__main__":
-    table = Table("step through fit", ["two hosts"], ["one host"])
+    table = Table("step through fit", ["two devices", "two hosts", "two hosts, batch policy"], ["one core"])
     for name in sys.argv[1:] or ["resnet20", "resnet18", "mobilenet_v2"]:
-        table.add(name, {"two hosts": step_on(name, 2), "one host": step_on(name, 1)})
+        first, second = CORES[:1], CORES[1:]
+        times = {
+            "two devices": step_on(name, CORES),
+            "two hosts": step_on(name, first, second),
+            "two hosts, batch policy": step_on(name, first, second, policy="--batch"),
+            "one core": step_on(name, first),
+        }
+        table.add(name, times)
     table.close()

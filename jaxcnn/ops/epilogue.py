@@ -182,6 +182,7 @@ class Epilogue(OpWithGradient):
         whole = self.for_kernels(*args)
 
         def run(parts: Any, *arrays: Array) -> Any:
-            return kernel(*arrays, whole._replace(**dict(zip(whole._fields, parts, strict=False))))
+            mean, gain, bias, residual = parts
+            return kernel(*arrays, whole._replace(mean=mean, gain=gain, bias=bias, residual=residual))
 
         return lambda *arrays: by_example(run, self.per_example)(whole[:4], *arrays)

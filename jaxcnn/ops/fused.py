@@ -11,7 +11,7 @@ from jaxcnn import kernels
 from jaxcnn.ops.convolution import INPUT, OUTPUT, Convolution
 from jaxcnn.ops.epilogue import Epilogue
 from jaxcnn.ops.gradient import OpWithGradient
-from jaxcnn.ops.moments import Moments
+from jaxcnn.ops.moments import Moments, merged_over_devices
 from jaxcnn.ops.primitive import Arrays, Op, Sparse
 
 
@@ -142,7 +142,7 @@ class Pass(OpWithGradient):
         return [True, *[False] * (len(types) - 1 - has_residual), *[True] * has_residual]
 
     def joined(self, shares: Arrays, axis: Any) -> Arrays:
-        return Moments().joined(shares, axis)
+        return merged_over_devices(shares, axis)
 
     def kernel(self, *args: Array) -> Arrays:
         x, op, (expansion, before, (kernel,), after, _) = (

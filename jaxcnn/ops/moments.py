@@ -65,6 +65,11 @@ def merged(moments: Arrays, axis: int) -> Arrays:
     return rough, offset, _variance(offset, square)
 
 
+def merged_over_devices(moments: Arrays, axis: Any) -> Arrays:
+    """Likewise where each device along a mesh's axis has one part."""
+    return [moment[0] for moment in merged(jnp.unstack(lax.all_gather(jnp.stack(moments), axis), axis=1), 0)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Moments(Op):
     """x -> each channel's moments, over the batch or `per_example`. They have no derivative by themselves.
@@ -95,9 +100,7 @@ class Moments(Op):
         return [True]
 
     def joined(self, shares: Arrays, axis: Any) -> Arrays:
-        return [
-            moment[0] for moment in merged(jnp.unstack(lax.all_gather(jnp.stack(shares), axis), axis=1), 0)
-        ]
+        return merged_over_devices(shares, axis)
 
     def kernel(self, *args: Array) -> Arrays:
         return by_example(kernels.moments, self.per_example)(args[0])

@@ -277,7 +277,7 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, op: Op, backen
     wanted = backend == "kernels" and not ctx.module_context.lowering_parameters.for_export
     use_kernel = wanted and kernels.accept([*ctx.avals_in, *result_types])
     with _chosen_backend(backend):  # a definition may hold other ops
-        function = shared_out(op, run_kernel, ctx.avals_in) if use_kernel else op.define_for_cpu
+        function = shared_out(op, run_kernel, ctx.avals_in, result_types) if use_kernel else op.define_for_cpu
         return mlir.lower_fun(function)(ctx, *operands)
 
 

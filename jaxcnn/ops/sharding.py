@@ -16,7 +16,9 @@ def over_devices(share: Any) -> Any:
     return share if _axis.get() is None else lax.psum(share, _axis.get())
 
 
-def shared_out(op: Any, run: Callable[..., Sequence[Array]], types: Sequence[Any]) -> Callable[..., Any]:
+def shared_out(
+    op: Any, run: Callable[..., Sequence[Array]], types: Sequence[Any], wholes: Sequence[Any]
+) -> Callable[..., Any]:
     """An op's kernel, with the batch split if the arrays lie on a mesh of one axis that divides it."""
     mesh = next((t.sharding.mesh for t in types if not t.sharding.mesh.empty), None)
     if mesh is None or mesh.size == 1 or len(mesh.axis_names) > 1 or not mesh.auto_axes:
@@ -29,9 +31,7 @@ def shared_out(op: Any, run: Callable[..., Sequence[Array]], types: Sequence[Any
         jax.ShapeDtypeStruct((t.shape[0] // mesh.size, *t.shape[1:]) if is_split else t.shape, t.dtype)
         for t, is_split in zip(types, batched, strict=True)
     ]
-    splits = [
-        a.shape != b.shape for a, b in zip(op.result_types(*types), op.result_types(*shares), strict=True)
-    ]
+    splits = [a.shape != b.shape for a, b in zip(wholes, op.result_types(*shares), strict=True)]
 
     def on_device(*args: Array) -> list[Array]:
         token = _axis.set(axis)

@@ -1,7 +1,6 @@
 """A tiny run that uses everything a checkpoint must hold. Tests import it, or start it as a process."""
 
 import argparse
-import functools
 import os
 import resource
 import signal
@@ -12,7 +11,9 @@ import numpy as np
 import optax
 
 import jaxcnn
+from benchmarks import loopback
 from jaxcnn import data, nn
+from jaxcnn.training import feeds
 
 MODEL = nn.Sequential(
     *(nn.Conv(4, 3, use_bias=False), nn.BatchNorm(), nn.ReLU(), nn.Flatten(), nn.Dropout(0.2)),
@@ -58,16 +59,8 @@ def signal_at(number, event, text):
 
 def join(port, host):
     """Become one of two hosts with two devices each, which stream their shares. All on loopback."""
-    from jaxlib import _jax
-
-    from jaxcnn.training import feeds
-
-    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.config.update("jax_num_cpu_devices", 2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, 2, host, coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+    loopback.join(port, host)
     limit, feeds.DEVICE_BYTES = feeds.DEVICE_BYTES, 0
     gather, widths = data.ArraySplit.gather, []
     data.ArraySplit.gather = lambda self, rows: widths.append(rows.shape[1]) or gather(self, rows)

@@ -2,7 +2,6 @@
 
 import ast
 import signal
-import socket
 
 import jax
 import numpy as np
@@ -12,16 +11,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcnn
+from benchmarks.loopback import free_port
 from jaxcnn import nn
 from jaxcnn.training.devices import make_mesh
 from tests.compiler.common import assert_gradients_close
 from tests.ops.oracle import assert_close
 from tests.training import job
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.mark.slow
