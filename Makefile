@@ -7,6 +7,8 @@ BIN = $(VENV)/bin
 PINS ?=
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile $(PINS)
 
+# Without bytecode, each process that a test starts would spend seconds on its imports.
+unexport PYTHONDONTWRITEBYTECODE
 # Tests spend their time compiling small programs, so XLA is told not to optimise their machine code.
 TEST_FLAGS = XLA_FLAGS=--xla_backend_optimization_level=0 OPENBLAS_NUM_THREADS=1
 PYTEST = $(TEST_FLAGS) $(BIN)/pytest -n 2 --dist=loadfile --no-loadscope-reorder

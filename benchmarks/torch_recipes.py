@@ -1,7 +1,6 @@
 """`python -m benchmarks.torch_recipes RECIPE FOLDER`: three of `configs/`, in channels-last PyTorch.
 
-The first two follow their configs. `segmentation` is the usual recipe of segmentation_models_pytorch, which
-it needs, for CamVid in folders `{train,val,test}/{images,masks}`.
+Each follows its config. `segmentation` takes CamVid, in folders `{train,val,test}/{images,masks}`.
 """
 
 import gzip
@@ -13,8 +12,29 @@ import numpy as np
 import torch
 from torch import nn
 
+VOID = 11  # CamVid's label after its last class
 
-def train(model, optimizers, batches, steps, splits, config) -> None:
+
+def accuracy(said, true) -> str:
+    return f"{(said == true).float().mean():.2%}"
+
+
+def mean_iou(said, true) -> str:
+    counts = torch.bincount((true * VOID + said)[true != VOID], minlength=VOID**2).view(VOID, VOID)
+    return f"mean IoU {(counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag())).mean():.3f}"
+
+
+def with_dice(logits, masks):
+    counted = (masks != VOID)[:, None]
+    said, labels = logits.softmax(1) * counted, masks.clamp(max=VOID - 1)[:, None]
+    overlap = torch.zeros(VOID).index_add(0, labels.ravel(), said.gather(1, labels).ravel())
+    true = torch.bincount(masks.ravel(), minlength=VOID + 1)[:VOID]
+    dice = (2 * overlap / (said.sum((0, 2, 3)) + true))[true > 0].mean()
+    return nn.functional.cross_entropy(logits, masks, ignore_index=VOID) + 1 - dice
+
+
+def train(model, optimizers, batches, steps, splits, config, loss=None, metric=accuracy) -> None:
+    loss = loss or nn.CrossEntropyLoss(label_smoothing=config["train"]["label_smoothing"])
     model.to(memory_format=torch.channels_last)
     epochs, linear = config["train"]["epochs"], config["optimizer"].get("schedule") == "linear"
     shape = {
@@ -29,25 +49,20 @@ def train(model, optimizers, batches, steps, splits, config) -> None:
     ]
 
     @torch.inference_mode()
-    def accuracy(split):
+    def score(split):
         model.eval()
-        hits = [
-            model(x.contiguous(memory_format=torch.channels_last)).argmax(1) == y for x, y in splits[split]
-        ]
-        return torch.cat(hits).float().mean()
+        said = [model(x.contiguous(memory_format=torch.channels_last)).argmax(1) for x, _ in splits[split]]
+        return metric(torch.cat(said), torch.cat([y for _, y in splits[split]]))
 
     for _ in range(epochs):
         model.train()
         for x, y in batches():
             model.zero_grad()
-            logits = model(x.contiguous(memory_format=torch.channels_last))
-            nn.functional.cross_entropy(
-                logits, y, label_smoothing=config["train"]["label_smoothing"]
-            ).backward()
+            loss(model(x.contiguous(memory_format=torch.channels_last)), y).backward()
             for stepped in *optimizers, *schedules:
                 stepped.step()
-        print(f"validation {accuracy('validation'):.2%}")
-    print(f"test {accuracy('test'):.2%}")
+        print("validation", score("validation"))
+    print("test", score("test"))
 
 
 def fashion_mnist(folder: Path, config) -> None:
@@ -95,6 +110,12 @@ def fashion_mnist(folder: Path, config) -> None:
     train(model, [muon, torch.optim.AdamW(rest, rate, fused=True)], batches, count // size, splits, config)
 
 
+def adamw(backbone, rest: nn.Module, config) -> torch.optim.Optimizer:
+    rates = config["optimizer"]
+    groups = [{"params": backbone, "lr": rates["backbone_learning_rate"]}, {"params": rest.parameters()}]
+    return torch.optim.AdamW(groups, rates["learning_rate"], weight_decay=rates["weight_decay"], fused=True)
+
+
 def finetune(folder: Path, config) -> None:
     import timm
     from torchvision.datasets import ImageFolder
@@ -111,57 +132,84 @@ def finetune(folder: Path, config) -> None:
     crop, jitter = config["augment"]["crop"], config["augment"]["jitter"]
     batches = loader("train", is_training=True, scale=(1 - crop, 1), color_jitter=jitter)
     model.reset_classifier(len(batches.dataset.classes))
-    rates, backbone = config["optimizer"], [p for name, p in model.named_parameters() if "fc." not in name]
-    groups = [{"params": backbone, "lr": rates["backbone_learning_rate"]}, {"params": model.fc.parameters()}]
-    optimizer = torch.optim.AdamW(
-        groups, rates["learning_rate"], weight_decay=rates["weight_decay"], fused=True
-    )
+    optimizer = adamw([p for name, p in model.named_parameters() if "fc." not in name], model.fc, config)
     splits = {split: list(loader(split)) for split in ("validation", "test")}
     train(model, [optimizer], lambda: batches, len(batches), splits, config)
 
 
-def segmentation(folder: Path, config, epochs=10, size=8) -> None:
-    import segmentation_models_pytorch as smp
-    from PIL import Image
+class Decoder(nn.Module):
+    """That of `jaxcnn.models.decoder`, with its head, for a backbone's maps at strides 2 to 32."""
 
-    void = count = 11  # CamVid's void is the label after the last class
-    mean, std = torch.tensor([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)]).view(2, 1, 3, 1, 1) * 255
+    def __init__(self, channels: list[int], widths=(256, 128, 64, 32)) -> None:
+        def conv_norm(inputs, outputs, window):
+            return nn.Sequential(
+                nn.Conv2d(inputs, outputs, window, 1, window // 2, bias=False), nn.BatchNorm2d(outputs)
+            )
 
-    def read(split):
-        x, y = (
-            torch.tensor(np.array([Image.open(path) for path in sorted((folder / split / part).iterdir())]))
-            for part in ("images", "masks")
+        super().__init__()
+        self.levels = nn.ModuleList(
+            nn.ModuleList(
+                [conv_norm(coarse, width, 1), conv_norm(fine, width, 1), conv_norm(width, width, 3)]
+            )
+            for coarse, fine, width in zip([channels[-1], *widths], channels[-2::-1], widths, strict=False)
         )
-        return (x.permute(0, 3, 1, 2) - mean) / std, y.long()
+        self.head = nn.ConvTranspose2d(widths[-1], VOID, 2, stride=2)
 
-    @torch.inference_mode()
-    def scores(x, y):
-        model.eval()
-        said = torch.cat([model(batch).argmax(1) for batch in x.split(size)])
-        counts = torch.bincount((y * count + said)[y != void], minlength=count**2).view(count, count)
-        overlaps = counts.diag() / (counts.sum(0) + counts.sum(1) - counts.diag())
-        return f"mean IoU {overlaps.mean():.3f}, {counts.trace() / counts.sum():.1%} of pixels"
+    def forward(self, maps):
+        x = maps[-1]
+        for (narrow, skip, mix), fine in zip(self.levels, maps[-2::-1], strict=True):
+            x = mix((skip(fine) + nn.functional.interpolate(narrow(x), scale_factor=2)).relu_()).relu_()
+        return self.head(x)
 
-    encoder = "tu-" + config["model"]["pretrained"].removeprefix("timm/")
-    model = smp.Unet(encoder, encoder_weights=True, classes=count).to(memory_format=torch.channels_last)
-    (x, y), validation = read("train"), read("val")
-    steps, dice = len(x) // size, smp.losses.DiceLoss("multiclass", ignore_index=void)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, epochs * steps)
-    for _ in range(epochs):
-        model.train()
-        for rows in torch.randperm(len(x))[: steps * size].view(-1, size):
-            flip = torch.rand(size, 1, 1) < 0.5
-            images = torch.where(flip[:, None], x[rows].flip(-1), x[rows])
-            masks = torch.where(flip, y[rows].flip(-1), y[rows])
-            model.zero_grad()
-            logits = model(images.contiguous(memory_format=torch.channels_last))
-            loss = nn.functional.cross_entropy(logits, masks, ignore_index=void) + dice(logits, masks)
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-        print("validation", scores(*validation))
-    print("test", scores(*read("test")))
+
+def segmentation(folder: Path, config) -> None:
+    import timm
+    from PIL import Image
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    backbone = timm.create_model(
+        f"hf-hub:{config['model']['pretrained']}", pretrained=True, features_only=True
+    )
+    decoder, settings = (
+        Decoder(backbone.feature_info.channels()),
+        timm.data.resolve_model_data_config(backbone),
+    )
+    height, width = config["data"]["size"]
+    changes = [
+        v2.RandomResizedCrop(
+            (height, width),
+            (1 - config["augment"]["crop"], 1),
+            (width / height * 3 / 4, width / height * 4 / 3),
+        ),
+        v2.RandomHorizontalFlip(),
+        v2.ColorJitter(*[config["augment"]["jitter"]] * 3),
+    ]
+
+    def loader(split, *changes):
+        paths = (sorted((folder / split / part).iterdir()) for part in ("images", "masks"))
+        examples = [
+            (tv_tensors.Image(Image.open(image)), tv_tensors.Mask(np.array(Image.open(mask), np.int64)))
+            for image, mask in zip(*paths, strict=True)
+        ]
+        prepare = v2.Compose(
+            [*changes, v2.ToDtype(torch.float32, True), v2.Normalize(settings["mean"], settings["std"])]
+        )
+
+        def collate(batch):
+            return torch.utils.data.default_collate([prepare(*example) for example in batch])
+
+        size, is_training = config["train"]["batch_size"], bool(changes)
+        return torch.utils.data.DataLoader(
+            examples, size, is_training, collate_fn=collate, drop_last=is_training
+        )
+
+    batches, splits = (
+        loader("train", *changes),
+        {"validation": list(loader("val")), "test": list(loader("test"))},
+    )
+    model, optimizer = nn.Sequential(backbone, decoder), adamw(backbone.parameters(), decoder, config)
+    train(model, [optimizer], lambda: batches, len(batches), splits, config, with_dice, mean_iou)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcnn.checks import is_off
 from jaxcnn.errors import ShapeError
 from jaxcnn.ops.operands import is_float
 
@@ -26,14 +28,16 @@ def cross_entropy(
     >>> round(float(cross_entropy(jnp.zeros((1, 4)), jnp.array([2]))[0]), 4)  # log 4
     1.3863
     """
-    shares = _shares(logits, targets)
-    smoothed = optax.smooth_labels(shares, smoothing)
-    if class_weights is None and shares.ndim <= 2:
-        return optax.softmax_cross_entropy(logits, smoothed)
-    weights = _per_class(1.0 if class_weights is None else class_weights, shares)
-    smoothed -= smoothing * (1 - shares.sum(-1, keepdims=True)) / shares.shape[-1]  # void has nothing to move
-    weight = (shares * weights).sum(-1).mean()
-    return optax.softmax_cross_entropy(logits, smoothed * weights) / jnp.where(weight == 0, 1, weight)
+    counted, (shifted, total) = _counted(logits, targets), _shifted(logits)
+    weights = _per_class(1.0 if class_weights is None else class_weights, logits)
+    weight = counted if class_weights is None else _weighed(weights, targets).sum(-1)
+    loss = weight * jnp.log(total) - _weighed(shifted * weights, targets).sum(-1)
+    if not is_off(smoothing):
+        loss += smoothing * (counted * ((jnp.log(total)[..., None] - shifted) * weights).mean(-1) - loss)
+    loss = jnp.where(jnp.isnan(counted), jnp.nan, loss)
+    if class_weights is None and logits.ndim <= 2:
+        return loss
+    return loss / jnp.where(weight.mean() == 0, 1, weight.mean())
 
 
 def dice_loss(logits: Array, targets: Array) -> Array:
@@ -44,10 +48,9 @@ def dice_loss(logits: Array, targets: Array) -> Array:
     >>> float(dice_loss(jnp.zeros((1, 3, 2)), jnp.array([[0, 1, VOID]])))
     0.5
     """
-    shares = _shares(logits, targets)
-    said = jax.nn.softmax(logits) * shares.sum(-1, keepdims=True)
-    pixels = range(shares.ndim - 1)
-    overlap, true = (said * shares).sum(pixels), shares.sum(pixels)
+    counted, (shifted, total) = _counted(logits, targets), _shifted(logits)
+    said, pixels = jnp.exp(shifted) * (counted / total)[..., None], range(logits.ndim - 1)
+    overlap, true = (_weighed(values, targets).sum(pixels) for values in (said, jnp.ones_like(said)))
     absent = true == 0
     scores = 2 * overlap / jnp.where(absent, 1, said.sum(pixels) + true)
     return jnp.where(absent, 0, 1 - scores).sum() / jnp.maximum((~absent).sum(), 1)
@@ -67,16 +70,29 @@ def squared_error(outputs: Array, targets: Array) -> Array:
     return optax.squared_error(outputs, _aligned(outputs, targets))
 
 
-def _shares(logits: Array, targets: Array) -> Array:
-    """Each class's share of each target. A void pixel's are all zero."""
-    if not is_float(targets):
-        _check_shapes(logits, targets, logits.shape[:-1])
-        labels = targets.astype(int)
-        # A label outside the classes would have no one in its row, and so a loss of zero.
-        known = (labels >= (VOID if labels.ndim > 1 else 0)) & (labels < logits.shape[-1])
-        targets = jnp.where(known[..., None], jax.nn.one_hot(labels, logits.shape[-1]), jnp.nan)
-    _check_shapes(logits, targets, logits.shape)
-    return targets
+def _shifted(logits: Array) -> tuple[Array, Array]:
+    """The logits less their largest, and the sum of the exponentials of those."""
+    shifted = logits - jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+    return shifted, jnp.exp(shifted).sum(-1)
+
+
+def _counted(logits: Array, targets: Array) -> Array:
+    """The sum of each target's shares, which is zero for a void pixel."""
+    _check_shapes(logits, targets, logits.shape if is_float(targets) else logits.shape[:-1])
+    if is_float(targets):
+        return targets.sum(-1)
+    labels = targets.astype(int)
+    # A label outside the classes would have no share, and so a loss of zero.
+    known = (labels >= (VOID if labels.ndim > 1 else 0)) & (labels < logits.shape[-1])
+    return jnp.where(known, labels != VOID, np.float32(np.nan))
+
+
+def _weighed(values: Array, targets: Array) -> Array:
+    """Each class's value times its share of the target. Labels select, so no one-hot array is stored."""
+    if is_float(targets):
+        return values * targets
+    classes = jax.lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
+    return jnp.where(targets.astype(jnp.int32)[..., None] == classes, values, 0)
 
 
 def _per_class(weights: ArrayLike, targets: Array) -> Array:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -132,6 +133,5 @@ def code_of(function: Callable[..., Any], *args: Any) -> str:
 
 
 def _version() -> str:
-    from importlib import metadata
-
-    return next((found.version for found in metadata.distributions(name="jaxcnn")), "unknown")
+    """A hash of jaxcnn's code, which can change between two installs of one version number."""
+    return digest_of([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])

@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcnn.data.augment.batches import Batch, Strength, is_per_pixel, like, spread
 from jaxcnn.data.losses import VOID
@@ -62,11 +62,13 @@ def random_resized_crop(
             extent = extents[axis - 1]
             centres = draws[axis + 1] * (1 - extent) * size + (jnp.arange(size)[None] + 0.5) * extent
             source = jnp.clip(centres - 0.5, 0, size - 1)
-            if nearest:
-                moved = _take(moved, jnp.round(source).astype(jnp.int32), axis)
-            else:
-                weights = jax.nn.relu(1 - jnp.abs(source[..., None] - jnp.arange(size)[None, None]))
-                moved = _combine(moved, weights, axis)
+            moved = (
+                _take(moved, jnp.round(source).astype(jnp.int32), 1)
+                if nearest
+                else _between_rows(moved, source)
+            )
+            # Unless each step is finished before the next, XLA gathers single values and not rows.
+            moved = lax.optimization_barrier(lax.optimization_barrier(moved).swapaxes(1, 2))
         return like(moved, x)
 
     if is_per_pixel(images, targets):
@@ -165,7 +167,8 @@ def _take(x: Array, source: Array, axis: int, gap: int = 0) -> Array:
     return jnp.moveaxis(jnp.where(spread(inside, rows), rows, jnp.array(gap, x.dtype)), 1, axis)
 
 
-def _combine(x: Array, weights: Array, axis: int) -> Array:
-    """Each example's own weighted sums along an axis, as one batched matrix product."""
-    rows = jnp.moveaxis(x, axis, 1).astype(jnp.float32)
-    return jnp.moveaxis(jnp.einsum("nij,nj...->ni...", weights, rows, precision="highest"), 1, axis)
+def _between_rows(x: Array, source: Array) -> Array:
+    """Each example's own `source` positions along its first axis, interpolated linearly."""
+    rows = jax.vmap(lambda example, index: example.at[index.astype(jnp.int32)].get(mode="clip"))
+    above, below = (rows(x, whole(source)).astype(jnp.float32) for whole in (jnp.floor, jnp.ceil))
+    return above + spread(source - jnp.floor(source), above) * (below - above)
