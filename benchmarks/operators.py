@@ -1,8 +1,10 @@
 """Single convolutions and pools of random, realistic shapes: forward and backward."""
 
 import functools
+import inspect
 import math
 import random
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -26,6 +28,15 @@ KINDS += [
     "avg pool",
 ]
 WIDTHS = [16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512]
+# Cases that suit PyTorch, as the arguments of `contenders`.
+HARD = [
+    ("depthwise forward", (1, 124, 124, 256), 256, 3, 1, 1, 256),
+    ("dilated", (4, 65, 65, 256), 128, 3, 1, 36, 1),
+    ("transposed", (64, 16, 16, 128), 64, 4, 2, 1, 1),
+    ("large", (8, 19, 19, 128), 16, 7, 1, 1, 1),
+    ("avg pool", (16, 7, 7, 512), 512, 2, 2, 1, 512),
+    ("depthwise", (8, 16, 16, 384), 384, 3, 1, 1, 384),
+]
 
 
 def draw(kind: str, chance: random.Random) -> dict:
@@ -64,6 +75,7 @@ def draw(kind: str, chance: random.Random) -> dict:
 
 
 def contenders(kind, shape, outputs, window, stride, dilation, groups) -> Contenders:
+    is_forward = kind.endswith("forward")
     rank, padding = len(shape) - 2, (window - 1) * dilation // 2
     channels = (outputs, shape[-1]) if kind == "transposed" else (shape[-1] // groups, outputs)
     x, w = (
@@ -108,7 +120,7 @@ def contenders(kind, shape, outputs, window, stride, dilation, groups) -> Conten
         @jax.jit
         def both_ways(cotangent, *arrays):
             y, pull_back = jax.vjp(function, *arrays)
-            return y, pull_back(cotangent)
+            return y if is_forward else (y, pull_back(cotangent))
 
         arguments = jax.device_put([cotangent, *arrays])
         return lambda: jax.block_until_ready(both_ways(*arguments))
@@ -118,6 +130,8 @@ def contenders(kind, shape, outputs, window, stride, dilation, groups) -> Conten
             torch.from_numpy(array).permute(*order).clone(memory_format=memory_format)
             for array, order in zip([cotangent, *arrays], [layout[0], layout[0], layout[1]], strict=False)
         )
+        if is_forward:
+            return lambda: theirs(*leaves)
         leaves = [leaf.requires_grad_() for leaf in leaves]
         return lambda: torch.autograd.grad(theirs(*leaves), leaves, dy)
 
@@ -131,13 +145,15 @@ def describe(kind, shape, outputs, **settings) -> str:
     return f"{kind}, {'×'.join(map(str, shape))} → {outputs}{unusual}"
 
 
-def operators(seed: int, count: int) -> None:
+def compare(title: str, cases: Iterable[dict]) -> None:
     """torch.compile is left out: for a lone convolution or pool it calls the same library."""
-    table, chance = (
-        Table(f"operator (seed {seed})", ["jaxcnn"], ["PyTorch", "stock JAX"]),
-        random.Random(seed),
-    )
-    for index in range(count):
-        case = draw(KINDS[index % len(KINDS)], chance)
+    table = Table(title, ["jaxcnn"], ["PyTorch", "stock JAX"])
+    for case in cases:
         table.add(describe(**case), interleave(contenders(**case), rounds=3, turn=0.08))
     table.close()
+
+
+def operators(seed: int, count: int) -> None:
+    chance, names = random.Random(seed), inspect.signature(contenders).parameters
+    compare(f"operator (seed {seed})", (draw(KINDS[index % len(KINDS)], chance) for index in range(count)))
+    compare("hard operator", (dict(zip(names, case, strict=True)) for case in HARD))
