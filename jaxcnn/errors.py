@@ -18,9 +18,12 @@ class ShapeError(JaxcnnError):
     """An array does not fit an operator or a layer."""
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> JaxcnnError:
-    """The error for a name that is not among the known ones, with the nearest that is."""
+def unknown(what: str, name: object, known: Iterable[str], listing: str = "") -> JaxcnnError:
+    """The error for a name that is not among the known ones, with the nearest that is.
+
+    Where they are too many to list, `listing` says how to see them.
+    """
     known = list(known)
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return JaxcnnError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
+    return JaxcnnError(f"unknown {what} {name!r}.{hint} {listing or f'Choose from: {", ".join(known)}'}.")

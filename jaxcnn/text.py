@@ -4,6 +4,8 @@ import html
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+import jax
+
 _UNSAFE = "Cc", "Cs", "Zl", "Zp"  # controls, halves of surrogate pairs, and line breaks
 
 
@@ -21,6 +23,11 @@ def some(items: Iterable[object]) -> str:
     """The first few items, for a message."""
     shown = [repr(item) for item in items]
     return ", ".join(shown[:5]) + (f" and {len(shown) - 5} more" if len(shown) > 5 else "")
+
+
+def path_text(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's place in a pytree, such as `stage2/block0/conv1/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def csv_cell(text: str) -> str:

@@ -166,10 +166,12 @@ def embed(
 ) -> None:
     """Write the features that go into a model's head, a row for each image, and the images' names."""
     from jaxcnn import models
-    from jaxcnn.models.predictions import names_file, write_embeddings
+    from jaxcnn.models.predictions import names_file
 
     note = _Failures()
-    names = write_embeddings(models.open_model(model), images, out, batch_size, on_error=note, dtype=dtype)
+    names = models.write_embeddings(
+        models.open_model(model), images, out, batch_size, on_error=note, dtype=dtype
+    )
     print(
         printable(f"Wrote the features of {len(names)} files to {out}, and their names to {names_file(out)}")
     )

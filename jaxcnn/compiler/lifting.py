@@ -78,9 +78,7 @@ def convolution(node: Node) -> Value | None:
     is_reversed = rhs.name == "rev" and set(rhs.params["dimensions"]) == set(taps)
     spread, strides, dilation = (tuple(params[n]) for n in ("lhs_dilation", "window_strides", "rhs_dilation"))
     window = Window(x.shape[1:-1], size, strides, dilation, tuple(map(tuple, params["padding"])))
-    pairs = tuple(
-        (k - 1 - low, k - 1 - high) for k, (low, high) in zip(window.span, window.padding, strict=True)
-    )
+    pairs = _transposed_padding(window)
     is_transposed = max(spread) > 1 or (is_reversed and outputs < inputs and groups == 1)
     if is_transposed and max(strides) == 1 and min(low for low, _ in pairs) >= 0:
         kernel = arranged(rhs.inputs[0] if is_reversed else rhs, (*taps, outputs, inputs))
@@ -99,9 +97,7 @@ def _kernel_gradient(x: Value, y: Value, params: Any, size: tuple[int, ...], mak
     spread, stride, dilation = (tuple(params[n]) for n in ("lhs_dilation", "rhs_dilation", "window_strides"))
     window = Window(x.shape[1:-1], size, stride, dilation, tuple(map(tuple, params["padding"])))
     groups = params["batch_group_count"]
-    pairs = tuple(
-        (k - 1 - low, k - 1 - high) for k, (low, high) in zip(window.span, window.padding, strict=True)
-    )
+    pairs = _transposed_padding(window)
     if max(spread) > 1 == max(stride) == groups and min(low for low, _ in pairs) >= 0:
         # That of a transposed convolution, where the two images trade places.
         window = _fitted(Window(y.shape[1:-1], size, spread, dilation, pairs), x.shape[1:-1])
@@ -109,6 +105,11 @@ def _kernel_gradient(x: Value, y: Value, params: Any, size: tuple[int, ...], mak
         return transposed(result, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
     x, window = _padded(x, window, spread, keep_high=True)
     return call(make(_fitted(window, y.shape[1:-1]), groups, KERNEL), x, y)
+
+
+def _transposed_padding(window: Window) -> tuple[tuple[int, int], ...]:
+    axes = zip(window.span, window.padding, strict=True)
+    return tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
 
 
 def _fitted(window: Window, output: Sequence[int]) -> Window:

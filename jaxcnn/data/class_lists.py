@@ -27,7 +27,7 @@ Row = tuple[str, list[str]]  # a name and its numbers
 
 
 def read_class_list(folder: Path, *, has_colours: bool) -> tuple[list[str] | None, list[int] | None]:
-    """The names in a folder's list, if it has one, and their levels, if it gives values or colours."""
+    """The names in a folder's list and their levels, each if it gives them."""
     paths = [Path(entry) for entry in visible_entries(folder) if _FILE.fullmatch(entry.name.lower())]
     if not paths:
         return None, None
@@ -42,7 +42,9 @@ def read_class_list(folder: Path, *, has_colours: bool) -> tuple[list[str] | Non
         if not any(numbers for _, numbers in rows):
             return [name for name, _ in rows] or None, None
         counts = [len(numbers) for _, numbers in rows]
-        return [name for name, _ in rows], [_level(*row, max(counts), has_colours) for row in rows]
+        return [name for name, _ in rows if name] or None, [
+            _level(*row, max(counts), has_colours) for row in rows
+        ]
 
 
 def _by_header(lines: list[str]) -> list[Row]:
@@ -52,21 +54,27 @@ def _by_header(lines: list[str]) -> list[Row]:
         name, *others = (
             [i for i, cell in enumerate(header) if re.fullmatch(known, cell)][:1] for known in _HEADERS
         )
-        if name and (any(others) or (start == 0 and len(header) == 1)):
+        has_colours = all(others[1:4]) or others[4]
+        if has_colours or (name and (any(others) or (start == 0 and len(header) == 1))):
             rows = ([*map(cells.tidied, row), *[""] * len(header)] for row in table)
             columns = [column for found in others for column in found]
+            found = ((row[name[0]] if name else "", [row[column] for column in columns]) for row in rows)
+            titles = header[name[0]] if name else "", [header[column] for column in columns]
             return [
-                (row[name[0]], [row[column] for column in columns])
-                for row in rows
-                if row[name[0]]
-                and folded(row[name[0]]) != header[name[0]]
-                and (not columns or any(row[c] for c in columns))
+                (text, numbers)
+                for text, numbers in found
+                if (text or not name)
+                and (any(numbers) or not columns)
+                and (folded(text), list(map(folded, numbers))) != titles
             ]
     return []
 
 
 def _by_position(lines: list[str]) -> list[Row]:
     lines = list(map(cells.tidied, lines if len(lines) != 1 else re.split("[,;]", lines[0])))
+    colours = [re.findall(_NUMBER, line) for line in lines if not re.sub(f"{_NUMBER}|{_GAP}", "", line)]
+    if 2 * len(colours) > len(lines) and all(len(numbers) > 2 for numbers in colours):
+        return [("", numbers) for numbers in colours]
     parts = [match.groups() for line in lines if (match := _LINE.fullmatch(line))]
     rows = [
         (name, numbers)

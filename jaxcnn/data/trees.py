@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.text import path_text
 
 _LONGEST_TUPLE = 8  # a longer one holds examples, as `zip(*pairs)` gives
 
@@ -30,8 +32,7 @@ def plain(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 def named_leaves(tree: Any) -> dict[str, Any]:
     """The leaves by their paths, such as "age" or "0". A lone leaf has the name ""."""
-    paths = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in paths}
+    return {path_text(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def matching(tree: Any, other: Any, what: str) -> list[Any]:
@@ -53,6 +54,22 @@ def rebuilt(tree: Any, leaves: Any) -> Any:
 def take(arrays: Any, rows: Any) -> Any:
     """The same rows of each array in a tree."""
     return jax.tree.map(lambda array: array[rows], arrays)
+
+
+def count(batch: Any) -> int:
+    """The number of examples in an array, or in a tree of them."""
+    return len(jax.tree.leaves(batch)[0])
+
+
+def padded(arrays: Any, length: int) -> Any:
+    """Each array with rows of zeros up to this length."""
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        result = np.zeros((length, *array.shape[1:]), array.dtype)  # whose pages cost nothing until written
+        result[: len(array)] = array
+        return result
+
+    return arrays if count(arrays) == length else jax.tree.map(pad, arrays)
 
 
 def to_json(tree: Any) -> dict[str, Any]:

@@ -75,13 +75,6 @@ def size_for(batch_size: int | None, example: Any) -> int:
     return batch_size
 
 
-def padded(batch: Any, size: int) -> Any:
-    """A batch filled up with zeros."""
-    if len(jax.tree.leaves(batch)[0]) == size:
-        return batch
-    return jax.tree.map(lambda x: np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1)), batch)
-
-
 def prepare(preprocessing: Preprocessing, inputs: Any, fits: Fits) -> np.ndarray:
     """`preprocessing.prepare`, but an array that it will not resize keeps a size that the model takes."""
     try:

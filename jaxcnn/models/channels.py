@@ -11,6 +11,7 @@ from jaxcnn.data import Preprocessing
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.trained import Trained
 from jaxcnn.models.weights import blank_weights
+from jaxcnn.text import path_text
 
 
 def for_channels(values: Sequence[float], channels: int) -> tuple[float, ...]:
@@ -40,7 +41,7 @@ def adapted(trained: Trained, steps: Preprocessing) -> Trained:
             or blank.shape != (*array.shape[:-2], new, array.shape[-1])
             or array.shape[-2] != old
         ):
-            name = jax.tree_util.keystr(path[1:], simple=True, separator="/")
+            name = path_text(path[1:])
             raise JaxcnnError(
                 f"the model takes {trained.preprocessing.describe()} but the data is {steps.describe()}, and "
                 f"{name} cannot be adapted to that. Load the data with preprocessing=trained.preprocessing."

@@ -13,15 +13,15 @@ from jaxcnn.errors import unknown
 from jaxcnn.nn.layer import Tree
 from jaxcnn.ops.operands import is_float, precise
 
-DTYPES = "float32", "bfloat16"
+DTYPES = "float32", "bfloat16"  # training in float16 would need loss scaling
 
 
 def checked(dtype: DTypeLike) -> str:
     """The name of a dtype, if it is one of `DTYPES`."""
-    name = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
+    name = str(getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)).strip().lower()
     if name not in DTYPES:
         raise unknown("dtype", name, DTYPES)
-    return str(name)
+    return name
 
 
 def computing_in(dtype: DTypeLike, model: nn.Layer) -> nn.Layer:

@@ -1,9 +1,8 @@
 """Models by name."""
 
-import difflib
 import fnmatch
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.families import FAMILIES
 from jaxcnn.models.spec import named
 
+LISTING = "`jaxcnn models` and models.names() list them all"
 MODELS: dict[str, Callable[..., nn.Sequential]] = {
     name: partial(family.build, **options)
     for family in FAMILIES.values()
@@ -30,13 +30,6 @@ def names(pattern: str = "*") -> list[str]:
     return sorted(fnmatch.filter(MODELS, pattern.lower()))
 
 
-def unknown_among_many(what: str, name: object, known: Iterable[str]) -> JaxcnnError:
-    """The error for an architecture's name, of which there are too many to list."""
-    nearest = difflib.get_close_matches(str(name).lower(), list(known), n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return JaxcnnError(f"unknown {what} {name!r}.{hint} `jaxcnn models` and models.names() list them all.")
-
-
 def create(name: str, num_classes: int | None = None, **options: Any) -> nn.Sequential:
     """A model without weights. Its last layer is `head`, so `model[:-1]` gives the features.
 
@@ -47,7 +40,7 @@ def create(name: str, num_classes: int | None = None, **options: Any) -> nn.Sequ
     """
     family = named(name, MODELS)
     if family is None:
-        raise unknown_among_many("model", name, MODELS)
+        raise unknown("model", name, MODELS, LISTING)
     known = inspect.signature(family).parameters
     for option, value in options.items():
         if option not in known:

@@ -268,10 +268,10 @@ class Trained:
         """The outputs for prepared batches of at most that many examples."""
         size, forward = 0, self._compiled()
         for batch in batches:
-            count = len(jax.tree.leaves(batch)[0])
+            count = trees.count(batch)
             # Padding to the last size, or to a power of two, keeps compilations few.
             size = max(size, min(most, 1 << max(count - 1, 0).bit_length()))
-            outputs = forward(batching.padded(batch, size), dtype=dtype)[probabilities]
+            outputs = forward(trees.padded(batch, size), dtype=dtype)[probabilities]
             yield trees.take(jax.tree.map(np.asarray, outputs), slice(count))
 
     def _compiled(self) -> Any:

@@ -13,6 +13,7 @@ from jaxcnn import nn
 from jaxcnn.data import Preprocessing
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.nn.layer import Tree
+from jaxcnn.text import path_text
 
 _LISTED = 12  # names of each kind in an error
 
@@ -31,9 +32,9 @@ def by_name(params: Tree, state: Tree) -> dict[str, Any]:
     """Each array of any two pytrees under its path, such as `params/stem/conv/kernel`, as a file holds it."""
     arrays = {}
     for path, leaf in jax.tree.leaves_with_path({"params": params, "state": state}):
-        if (name := jax.tree_util.keystr(path, simple=True, separator="/")) in arrays:
+        if (name := path_text(path)) in arrays:
             raise JaxcnnError(f"two of the model's arrays have the path {name}. Rename one.")
-        if _is_key(leaf):
+        if is_key(leaf):
             is_blank = isinstance(leaf, jax.ShapeDtypeStruct)
             leaf = jax.eval_shape(jax.random.key_data, leaf) if is_blank else jax.random.key_data(leaf)
         arrays[name] = leaf
@@ -73,12 +74,13 @@ def fill(blank: tuple[Tree, Tree], arrays: Mapping[str, Any], whose: str) -> tup
     wanted = by_name(*blank)
     check_weights(arrays, wanted, whose)
     filled = jax.tree.unflatten(jax.tree.structure(blank), jax.device_put([arrays[name] for name in wanted]))
-    return jax.tree.map(lambda like, leaf: _as_key(leaf, like) if _is_key(like) else leaf, blank, filled)
+    return jax.tree.map(
+        lambda like, bits: jax.random.wrap_key_data(bits, dtype=like.dtype) if is_key(like) else bits,
+        blank,
+        filled,
+    )
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
+    """Whether it is a random key, which a file holds as its bits."""
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _as_key(bits: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jax.numpy.zeros((), like.dtype)))

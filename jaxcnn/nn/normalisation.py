@@ -15,6 +15,7 @@ from jaxcnn.errors import ShapeError
 from jaxcnn.nn.layer import Example, Layer, Tree, Weightless, require, single
 from jaxcnn.ops.normalisation import normalise_by_batch
 from jaxcnn.ops.operands import floating, per_channel, spread
+from jaxcnn.text import path_text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,7 @@ def hold_statistics(state: Tree, is_frozen: Callable[[str], bool]) -> Tree:
         return isinstance(node, dict) and node.keys() == {"mean", "variance"}
 
     def hold(path: Any, node: Any) -> Any:
-        frozen = is_statistics(node) and is_frozen(jax.tree_util.keystr(path, simple=True, separator="/"))
+        frozen = is_statistics(node) and is_frozen(path_text(path))
         return _Held(node) if frozen else node
 
     return jax.tree.map_with_path(hold, state, is_leaf=is_statistics)

@@ -31,7 +31,7 @@ class Batches:
         for x, y in map(as_pair, self.source):
             if self.task.kind == "classification" and getattr(y, "shape", ())[1:] == (self.task.outputs,):
                 y = y.astype(np.float32)  # one-hot rows stay rows, as a user's loss expects them
-            if count(x):
+            if trees.count(x):
                 yield self.preprocessing.prepare(x), encode_batch(self.task, y)
 
     @property
@@ -96,22 +96,6 @@ def for_floats(trained: Preprocessing, x: Any) -> Preprocessing:
     has_channels = x.ndim == len(trained.shape) + 1 and x.shape[-1] == trained.shape[-1]
     shape = x.shape[1:] if has_channels else trained.shape
     return dataclasses.replace(trained, shape=shape, normalised_floats=True)
-
-
-def count(batch: Any) -> int:
-    """The number of examples in an array, or in a tree of them."""
-    return len(jax.tree.leaves(batch)[0])
-
-
-def padded(arrays: Any, length: int) -> Any:
-    """Each array with rows of zeros up to this length."""
-
-    def pad(array: np.ndarray) -> np.ndarray:
-        result = np.zeros((length, *array.shape[1:]), array.dtype)
-        result[: len(array)] = array
-        return result
-
-    return arrays if count(arrays) == length else jax.tree.map(pad, arrays)
 
 
 def _grain_epoch(source: Any, epoch: int) -> Any:

@@ -1,9 +1,7 @@
 """The store of checkpoints, for runs and sweeps alike: numbered Orbax folders, of which the last is kept."""
 
 import asyncio
-import contextlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcnn.data.trees import named_leaves
 from jaxcnn.errors import JaxcnnError
+from jaxcnn.models.storage import sync
+from jaxcnn.models.weights import is_key
 from jaxcnn.training import paths
 
 Arrays = dict[str, np.ndarray]  # a tree's leaves by name, on the host
@@ -65,8 +66,8 @@ def progress(folder: Path) -> dict[str, Any]:
 def flatten(tree: Any) -> Arrays:
     """A copy of the leaves by name. It records no devices, and so restores onto any number of them."""
     return {
-        path.replace("/", "."): np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        for path, leaf in paths.named(tree).items()
+        path.replace("/", "."): np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        for path, leaf in named_leaves(tree).items()
     }
 
 
@@ -76,7 +77,7 @@ def unflatten(arrays: Mapping[str, Any], like: Any, members: tuple[int, ...] = (
     def restored(path: str, leaf: Any) -> Any:
         name, shape = path.replace("/", "."), (*members, *leaf.shape)
         array: Any = arrays.get(name) if leaf.size else np.zeros(shape, leaf.dtype)
-        if array is not None and _is_key(leaf):
+        if array is not None and is_key(leaf):
             array = jax.random.wrap_key_data(array, dtype=leaf.dtype)
         if array is None or array.shape != shape:
             raise JaxcnnError(
@@ -91,10 +92,6 @@ def unflatten(arrays: Mapping[str, Any], like: Any, members: tuple[int, ...] = (
 def under(prefix: str, arrays: Arrays) -> Arrays:
     """The arrays whose names begin with this, without it."""
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-
-
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _numbers(folder: Path) -> list[int]:
@@ -117,7 +114,7 @@ def _manager(folder: Path, writing: bool) -> Any:
         def should_preserve(self, checkpoints: Any, **context: Any) -> Any:
             newest = folder / str(checkpoints[-1].step)
             for path in *newest.rglob("*"), newest, folder, folder.parent:
-                _sync(path)
+                sync(path)
             return super().should_preserve(checkpoints, **context)
 
     class Patient(ocp.type_handlers.NumpyHandler):
@@ -148,10 +145,3 @@ def _manager(folder: Path, writing: bool) -> Any:
         lightweight_initialize=True,
     )
     return ocp.CheckpointManager(folder.absolute(), options=options, handler_registry=registry)
-
-
-def _sync(path: Path) -> None:
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # not every system syncs a folder
-        descriptor = os.open(path, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        os.fsync(descriptor)

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxcnn.data import ArraySplit, Split
-from jaxcnn.training.batches import Batches, count, padded
+from jaxcnn.data.trees import count, padded
+from jaxcnn.training.batches import Batches
 from jaxcnn.training.devices import Layout
 
 DEVICE_BYTES = 2**31  # a larger split is streamed

@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, Self
 
-import jax.numpy as jnp
-
 from jaxcnn.checks import check_count, check_range, is_off
 from jaxcnn.data.losses import Loss
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.models import precision
 from jaxcnn.training import paths
 from jaxcnn.training.devices import Devices
 
@@ -67,11 +66,6 @@ def _decay(name: str, value: Any) -> Any:
     return None if is_off(value := _within(0, 1.0)(name, value)) else value
 
 
-def _float_type(name: str, value: Any) -> str:
-    text = value if isinstance(value, str) else jnp.dtype(value).name
-    return _among("float32", "bfloat16")(name, text)  # float16 would need loss scaling
-
-
 def _function(name: str, value: Any) -> Any:
     if not callable(value):
         raise JaxcnnError(f"{name}={value!r} must be a function. See docs/training.md for what it is given.")
@@ -116,7 +110,7 @@ class Options:
     freeze: paths.Patterns = _option((), lambda name, value: paths.as_tuple(value), scope="member")
     freeze_statistics: bool = _option(False, scope="member")
     average: float | None = _option(None, _decay, scope="member")
-    dtype: str = _option("float32", _float_type, scope="member")
+    dtype: str = _option("float32", lambda name, value: precision.checked(value), scope="member")
     metrics: Sequence[Any] | Mapping[str, Any] = _option((), free=True)
     keep_best: bool = _option(False)
     patience: int | None = _option(None, _count)

@@ -7,19 +7,16 @@ from typing import Any
 
 import jax
 
+from jaxcnn.data.trees import named_leaves
 from jaxcnn.errors import JaxcnnError, unknown
+from jaxcnn.text import path_text
 
 Patterns = str | Iterable[str]
 
 
-def named(tree: Any) -> dict[str, Any]:
-    """The leaves of a tree under their paths, such as `stage2/block0/conv1/kernel`."""
-    return {_text(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
 def map_paths(function: Callable[[str, Any], Any], tree: Any) -> Any:
     """The tree with each leaf replaced by `function(path, leaf)`."""
-    return jax.tree.map_with_path(lambda path, leaf: function(_text(path), leaf), tree)
+    return jax.tree.map_with_path(lambda path, leaf: function(path_text(path), leaf), tree)
 
 
 def as_tuple(patterns: Patterns) -> tuple[str, ...]:
@@ -56,7 +53,7 @@ def spelt_out(patterns: Patterns, params: Any) -> tuple[str, ...]:
 
 def check_patterns(patterns: Patterns, params: Any) -> None:
     """Refuse a pattern that names no parameter: a misspelt one would silently do nothing."""
-    paths = list(named(params))
+    paths = list(named_leaves(params))
     for pattern in as_tuple(patterns):
         if pattern == "backbone" and "head" not in _top_layers(params):
             raise JaxcnnError(
@@ -95,9 +92,5 @@ def _pruned(tree: Any) -> Any:
 
 
 def _top_layers(params: Any) -> list[str]:
-    paths = map(str, params) if isinstance(params, Mapping) else named(params)
+    paths = map(str, params) if isinstance(params, Mapping) else named_leaves(params)
     return list(dict.fromkeys(path.partition("/")[0] for path in paths))
-
-
-def _text(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -27,7 +27,7 @@ from jaxcnn.data.task import numbered
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models import Trained
 from jaxcnn.models.weights import example_for
-from jaxcnn.training.batches import Batches, as_pair, count, first_batch, for_floats, is_arrays
+from jaxcnn.training.batches import Batches, as_pair, first_batch, for_floats, is_arrays
 from jaxcnn.training.step import Batch
 
 AS_THEY_ARE = Task("regression")  # for outputs that only a user's own loss understands
@@ -151,8 +151,10 @@ def _from_batches(
     else:
         task = _settled(task_of_batch(x, y, outputs), known, outputs, None)
     if is_arrays(validation):
-        held, size = as_pair(validation), count(x)
-        validation = [trees.take(held, slice(start, start + size)) for start in range(0, count(held), size)]
+        held, size = as_pair(validation), trees.count(x)
+        validation = [
+            trees.take(held, slice(start, start + size)) for start in range(0, trees.count(held), size)
+        ]
     held_out = None if validation is None else Batches(validation, steps, task)
     example = trees.take(next(iter(Batches([(x, y)], steps, task))), slice(1))
     train = Batches(batches, steps, task)

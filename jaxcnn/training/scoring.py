@@ -17,11 +17,11 @@ from jaxcnn import compiler, nn
 from jaxcnn.data import Preprocessing, Split, Task
 from jaxcnn.data.labels import Classes
 from jaxcnn.data.losses import Loss
-from jaxcnn.data.trees import take
+from jaxcnn.data.trees import count, padded, take
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.ops.operands import precise
 from jaxcnn.training import devices, losses, metrics
-from jaxcnn.training.batches import Batches, count, padded
+from jaxcnn.training.batches import Batches
 from jaxcnn.training.checkpoints import Arrays, under
 from jaxcnn.training.step import Batch, Weights
 from jaxcnn.training.tallies import Labels, Tally

@@ -102,6 +102,11 @@ def test_colour_and_palette_masks_with_a_list(read, listed):
         assert read(mask, listed) == (("sky", "road", "car"), [2, 1, 0])
 
 
+@pytest.mark.parametrize("listed", ["255 0 0\n0 0 0\n128 64 128", "b,g,r\n0,0,255\n0,0,0\n128,64,128"])
+def test_a_list_of_colours_alone_orders_the_classes(read, listed):
+    assert read(COLOURS[STRIPES], listed) == (("#ff0000", "#000000", "#804080"), [1, 2, 0])
+
+
 def test_colour_and_palette_masks_without_one(read):
     assert read(indexed(STRIPES, COLOURS[::-1])) == (("0", "1", "2"), [0, 1, 2])
     assert read(COLOURS[STRIPES]) == (("#000000", "#804080", "#ff0000"), [0, 1, 2])

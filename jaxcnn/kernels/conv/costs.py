@@ -38,7 +38,8 @@ def of_method(work: Work) -> float:
     patch = terms / 9 * POINTS * (1 + STRIP / work.floats) + TRANSFORM * (blocks * inputs + outputs)
     if work.problem.solve_for == KERNEL:  # each block is a task, which starts from the arrays
         patch += (blocks - 1) * (TRANSFORM * outputs + GATHER * (inputs + outputs))
-    return (positions * patch + terms / 9 * KERNEL_TRANSFORM) / work.merged
+    splitting = 4 * MOVE * terms * (work.axes != work.problem.axes)  # the weights, in passes of their own
+    return (positions * patch + terms / 9 * KERNEL_TRANSFORM + splitting) / work.merged
 
 
 def depth_of(work: Work) -> int:

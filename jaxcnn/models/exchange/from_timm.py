@@ -6,11 +6,11 @@ from typing import Any, cast
 
 from jaxcnn import nn
 from jaxcnn.data import Preprocessing, Task
-from jaxcnn.errors import JaxcnnError
+from jaxcnn.errors import JaxcnnError, unknown
 from jaxcnn.models.channels import for_channels
 from jaxcnn.models.exchange.source import Source, class_names
 from jaxcnn.models.families import FAMILIES
-from jaxcnn.models.registry import create, unknown_among_many
+from jaxcnn.models.registry import LISTING, create
 
 ARCHITECTURES = {
     name: family.timm for family in FAMILIES.values() if family.timm for name in family.timm.variants
@@ -93,7 +93,7 @@ def _refusal(architecture: str) -> JaxcnnError:
                 f"timm's {architecture} {reason}, and jaxcnn does not build it. "
                 "Use another; `jaxcnn models` and models.names() list them."
             )
-    return unknown_among_many("timm architecture", architecture, ARCHITECTURES)
+    return unknown("timm architecture", architecture, ARCHITECTURES, LISTING)
 
 
 def _is_harmless(key: str, value: Any) -> bool:
