@@ -77,7 +77,7 @@ def between_guards():
             mock.patch.multiple(
                 jnp,
                 stack=np.stack,
-                take=np.take,
+                split=np.split,
                 concatenate=np.concatenate,
                 pad=np.pad,
                 where=np.where,

@@ -14,8 +14,8 @@ many = settings(max_examples=10 * settings.default.max_examples)
 channel_counts = st.integers(1, 20) | st.sampled_from([24, 32, 33, 64, 65, 100, 130])
 
 
-def preferring(method, fold=0):
-    return mock.patch.object(costs, "of_method", lambda work: (work.method != method, work.fold != fold))
+def preferring(method):
+    return mock.patch.object(costs, "of_method", lambda work: work.method != method)
 
 
 def normal(*shape):

@@ -146,10 +146,10 @@ def test_winograd(between_guards, size, padding, batch, groups, inputs, outputs,
         )
 
 
-@given(st.integers(1, 2), st.integers(30, 700), st.integers(7, 30), st.integers(2, 3), *[channel_counts] * 2)
-def test_winograd_on_a_window_of_one_row(between_guards, rank, length, side, fold, inputs, outputs):
+@given(st.integers(1, 2), st.integers(30, 700), st.integers(3, 20), *[channel_counts] * 2)
+def test_winograd_on_a_window_of_one_row(between_guards, rank, length, side, inputs, outputs):
     window = Window.over((3, length)[-rank:], (1, side)[-rank:], 1, "same", 1)
-    with preferring(WINOGRAD, fold):
+    with preferring(WINOGRAD):
         check_convolution(between_guards, window, 2, 1, inputs, outputs)
 
 

@@ -70,13 +70,11 @@ def test_winograd(between_guards, value, size, side, padding, channels, dtype):
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e6, 0.0])
-@given(
-    st.integers(20, 90), st.integers(7, 20), st.sampled_from(["causal", "same", "valid"]), st.integers(2, 3)
-)
-def test_winograd_on_a_signal(between_guards, value, length, side, padding, fold):
+@given(st.integers(20, 90), st.integers(3, 12), st.sampled_from(["causal", "same", "valid"]))
+def test_winograd_on_a_signal(between_guards, value, length, side, padding):
     """An outlier inside a window costs digits whatever its own weight, so no weight here is nearly zero."""
     window = Window.over([length], side, 1, padding, 1)
-    with preferring(WINOGRAD, fold):
+    with preferring(WINOGRAD):
         check_windows(between_guards, window, 1, 12, 9, value, np.float32, least=0.1)
 
 

@@ -6,11 +6,10 @@ import math
 from collections.abc import Iterator
 
 from jaxcnn.cores import CORES
-from jaxcnn.kernels.conv import blocks, costs
+from jaxcnn.kernels.conv import costs
 from jaxcnn.kernels.conv.gemm import PANEL
 from jaxcnn.kernels.conv.records import COL2IM, DEPTHWISE, DIRECT, WINOGRAD
 from jaxcnn.kernels.conv.tiles import Tiles
-from jaxcnn.kernels.conv.transforms import POINTS
 from jaxcnn.kernels.conv.work import INPUT, KERNEL, Problem, Work
 from jaxcnn.kernels.simd.target import LANES, MULTIPLIES_PAIRS
 from jaxcnn.kernels.sizes import CACHE, FAR, ceil_div, even_piece, round_up
@@ -34,9 +33,9 @@ def _candidates(problem: Problem, may_split: bool) -> Iterator[Work]:
         has_pairs = Work(problem, merged=merged).inputs > 1
     pairs = problem.narrow and MULTIPLIES_PAIRS and has_pairs
     yield Work(problem, DIRECT, merged, 1, pairs)
-    if {*window.stride[-2:], *window.dilation[-2:]} == {1}:
-        for fold in blocks.folds_for(len(axes[2].offsets), len(width.offsets)):
-            yield Work(problem, WINOGRAD, merged, fold=fold)  # in float32: bfloat16 products are too inexact
+    fits = len(axes[2].offsets) != 2 and len(width.offsets) > 2
+    if fits and {*window.stride[-2:], *window.dilation[-2:]} == {1}:
+        yield Work(problem, WINOGRAD, merged)  # in float32: with bfloat16 products it is too inexact
     if groups > 1 or outputs > min(LANES, 8):
         return
     is_dense = window.dilation[-1:] <= (1,)
@@ -63,12 +62,12 @@ def tiling(work: Work, sums_tiles: bool) -> tuple[Tiles, int]:
     Where totals are summed tile by tile, the tiles must not depend on the cores, or the bits would.
     """
     outputs, is_winograd = work.outputs * work.run, work.method == WINOGRAD
-    widest = min(128 if is_winograd else 256, max(8 * CACHE // costs.depth_of(work), PANEL))
+    widest = min(128 if work.has_many_points else 256, max(8 * CACHE // costs.depth_of(work), PANEL))
     limits = itertools.product((widest, 128, 64, 32), (PANEL, LANES))
     pieces = {even_piece(outputs, min(limit, widest), multiple) for limit, multiple in limits}
     widths = sorted({min(piece, round_up(outputs, LANES)) for piece in pieces})
     if is_winograd:
-        most = max(2 * CACHE // (POINTS * (work.inputs + widths[-1])), 50)
+        most = max(2 * CACHE // (work.square.points * (work.inputs + widths[-1])), 50)
     else:
         most = _positions(work, work.cells, work.floats, widths[-1], share=1)
     most = min(most, math.prod(work.grid))
@@ -81,10 +80,10 @@ def tiling(work: Work, sums_tiles: bool) -> tuple[Tiles, int]:
 def kernel_grad_tiling(work: Work) -> tuple[Tiles, int, int]:
     """For the kernel's gradient, the tiles and the rows and columns of a block, whatever the cores."""
     inputs, outputs, is_winograd = work.inputs, work.outputs * work.run, work.method == WINOGRAD
-    columns = even_piece(outputs, 128 if is_winograd else 256, PANEL if outputs > PANEL else LANES)
+    columns = even_piece(outputs, 128 if work.has_many_points else 256, PANEL if outputs > PANEL else LANES)
     if is_winograd:
-        rows = even_piece(inputs, 64, LANES)
-        positions = max(CACHE // (POINTS * (rows + columns)), 64)
+        rows = even_piece(inputs, 64 if work.has_many_points else 256, LANES)
+        positions = max(CACHE // (work.square.points * (rows + columns)), 64)
     else:
         most = min(max(CACHE // (work.taps * columns), 16), 256)
         rows = inputs if inputs <= 32 else even_piece(inputs, most, 8)

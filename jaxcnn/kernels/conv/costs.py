@@ -5,7 +5,7 @@ import math
 from jaxcnn.kernels.conv.gemm import PANEL
 from jaxcnn.kernels.conv.records import COL2IM, DEPTHWISE, WINOGRAD
 from jaxcnn.kernels.conv.tiles import Tiles
-from jaxcnn.kernels.conv.transforms import POINTS
+from jaxcnn.kernels.conv.transforms import SIDE
 from jaxcnn.kernels.conv.work import KERNEL, Work
 from jaxcnn.kernels.simd.target import LANES
 from jaxcnn.kernels.sizes import CACHE, ceil_div
@@ -34,17 +34,23 @@ def of_method(work: Work) -> float:
     terms = work.floats * work.taps * _row(work.outputs * work.run)
     if work.method != WINOGRAD:
         return positions * terms / work.merged
-    blocks, inputs, outputs = work.taps // 9, ceil_div(work.inputs, LANES), ceil_div(work.outputs, LANES)
-    patch = terms / 9 * POINTS * (1 + STRIP / work.floats) + TRANSFORM * (blocks * inputs + outputs)
+    square, inputs, outputs = work.square, ceil_div(work.inputs, LANES), ceil_div(work.outputs, LANES)
+    blocks, share = work.taps // square.taps, square.points / SIDE**2
+    around = TRANSFORM * (blocks * inputs + outputs)
     if work.problem.solve_for == KERNEL:  # each block is a task, which starts from the arrays
-        patch += (blocks - 1) * (TRANSFORM * outputs + GATHER * (inputs + outputs))
-    splitting = 4 * MOVE * terms * (work.axes != work.problem.axes)  # the weights, in passes of their own
-    return (positions * patch + terms / 9 * KERNEL_TRANSFORM + splitting) / work.merged
+        around += (blocks - 1) * (TRANSFORM * outputs + GATHER * (inputs + outputs))
+    patch = terms / square.taps * square.points * (1 + STRIP / work.floats) + share * around
+    weights = terms / square.taps * share * KERNEL_TRANSFORM
+    if work.axes != work.problem.axes:  # they are split in passes of their own
+        weights += 4 * MOVE * terms
+    return (positions * patch + weights) / work.merged
 
 
 def depth_of(work: Work) -> int:
     """The rows of the packed weights."""
-    return work.floats * (work.taps // 9 * POINTS if work.method == WINOGRAD else work.taps)
+    return work.floats * (
+        work.taps // work.square.taps * work.square.points if work.method == WINOGRAD else work.taps
+    )
 
 
 def of_tiling(work: Work, cores: int, tiling: tuple[Tiles, int]) -> float:
@@ -58,7 +64,8 @@ def of_tiling(work: Work, cores: int, tiling: tuple[Tiles, int]) -> float:
     reading = MOVE * inputs
     if expanded:
         reading = MOVE * expanded / LANES + (expanded + 4) * (vectors + idle)
-    task = TASK + product + reading * read + (work.method == WINOGRAD) * TRANSFORM * positions * inputs
+    transforms = (work.method == WINOGRAD) * TRANSFORM * work.square.points / SIDE**2
+    task = TASK + product + reading * read + transforms * positions * inputs
     task += MOVE * positions * work.cells * (vectors + 12)  # short runs of a row are slow to write
     weights = MOVE * (depth + expanded) * vectors
     if tiles.total > 1 and depth * columns > 2 * CACHE:  # they do not stay in the cache

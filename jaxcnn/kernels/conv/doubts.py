@@ -23,9 +23,13 @@ def add_square(total: Vector, cell: Floats) -> Vector:
 
 
 @inline
+def two(first: Floats, step: int) -> Vector:
+    return add_square(load(first) * load(first), first + step)
+
+
+@inline
 def block(first: Floats, line: int, pitch: int) -> Vector:
-    above = add_square(load(first) * load(first), first + pitch)
-    return add_square(add_square(above, first + line), first + (line + pitch))
+    return add_square(add_square(two(first, pitch), first + line), first + (line + pitch))
 
 
 @inline
@@ -40,7 +44,7 @@ def excess(patch: Vector, block: Vector) -> Vector:
 
 
 @inline
-def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> Vector:
+def doubts_about(is_flat: bool, patch: Floats, line: int, pitch: int, channels: int) -> Vector:
     """A lane for each quarter of a patch's square, which is positive or NaN if its block is tiny.
 
     Those of the slabs of one sum add up. Values that could overflow a transform overflow here first.
@@ -48,6 +52,12 @@ def doubts_about(patch: Floats, line: int, pitch: int, channels: int) -> Vector:
     rim = a = b = c = d = splat(0)
     for j in range(0, channels, LANES):
         cell, real = patch + j, first_lanes(channels - j)
+        if is_flat:
+            rim += where(real, two(cell, 5 * pitch), 0.0)
+            a += where(real, two(cell + pitch, pitch), 0.0)
+            b += where(real, two(cell + 3 * pitch, pitch), 0.0)
+            c, d = a, b
+            continue
         sides = edge(cell, pitch) + edge(cell + 5 * pitch, line)
         rim += where(real, sides + (edge(cell + line, line) + edge(cell + (5 * line + pitch), pitch)), 0.0)
         a += where(real, block(cell + (line + pitch), line, pitch), 0.0)
@@ -82,7 +92,7 @@ def sources_in(plan: Plan, scratch: Floats) -> Ints:
 @inline
 def targets_in(plan: Plan, scratch: Floats) -> Ints:
     """And where it lies among the tile's outputs."""
-    return sources_in(plan, scratch) + (SQUARE * SQUARE * plan.sizes.whole + SPARE_ROWS)
+    return sources_in(plan, scratch) + (SQUARE * plan.square.height * plan.sizes.whole + SPARE_ROWS)
 
 
 @routine
@@ -90,18 +100,17 @@ def list_pixels(plan: Plan, scratch: Floats, tile: int, corners: Ints, patches: 
     """Fill those two tables, and return their length. Doubts about pixels past the edge are dropped."""
     view, square, count = plan.target, plan.square, 0
     sources, targets = sources_in(plan, scratch), targets_in(plan, scratch)
-    across, down = view.width.cells // square.width, view.height.cells // square.height
+    across, down = view.width.cells // SQUARE, view.height.cells // square.height
     rows, columns = view.height.size - start(view.height, tile), view.width.size - start(view.width, tile)
     for patch in range(patches):
         if not is_in_doubt(plan, scratch, patch):
             continue
-        top, left = patch // across * square.height, patch % across * square.width
+        top, left = patch // across * square.height, patch % across * SQUARE
         height = min(rows - top % (down * square.height), square.height)
-        width = min(columns - left, square.width)
+        width = min(columns - left, SQUARE)
         doubts = doubts_in(plan, scratch, patch)
         for quarter in range(LANES):
-            i, j = quarter // 2 * 2, quarter % 2 * 2
-            if (i >= height and not square.fold) or i * square.fold + j >= width:
+            if quarter // 2 * 2 >= height or quarter % 2 * 2 >= width:
                 doubts[quarter] = 0
         for i in range(height if is_in_doubt(plan, scratch, patch) else 0):
             for j in range(width):

@@ -12,7 +12,7 @@ from jaxcnn.kernels.conv.records import (
     ConvolutionPlan,
     Weights,
 )
-from jaxcnn.kernels.conv.transforms import POINTS, SIDE, kernel_to_points
+from jaxcnn.kernels.conv.transforms import SIDE, kernel_to_points
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows
 from jaxcnn.kernels.simd.access import load, prefetch, rounded, store
 from jaxcnn.kernels.simd.memory import Floats, Halves, Ints, Words, address_of, at, inline, routine
@@ -120,13 +120,14 @@ def pack_slab(
     if shared.method != WINOGRAD:
         pack_taps(plan, scratch, slab, taps, weights, columns, panels, shared.panel_size)
         return
-    pitch, plain, step = min(PANEL, shared.columns), scratch + shared.plain, shared.panel_size // POINTS
-    size = 9 * slab[INPUTS] * pitch
-    pack_taps(plan, scratch, slab, taps, weights, columns, plain, size)
+    pitch, plain, square = min(PANEL, shared.columns), scratch + shared.plain, shared.square
+    tap, step = slab[INPUTS] * pitch, shared.panel_size // square.points
+    pack_taps(plan, scratch, slab, taps, weights, columns, plain, square.taps * tap)
     for c in range(slab[INPUTS]):
         for j in range(0, columns, LANES):
-            cell, points = plain + (packed(j, size) + c * pitch), packed(j, shared.panel_size) + c * pitch
-            kernel_to_points(cell, size // 3, size // 9, panels + points, SIDE * step, step)
+            cell = plain + (packed(j, square.taps * tap) + c * pitch)
+            points = panels + (packed(j, shared.panel_size) + c * pitch)
+            kernel_to_points(square.is_flat, cell, 3 * tap, tap, points, SIDE * step, step)
 
 
 @routine

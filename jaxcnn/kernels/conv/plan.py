@@ -18,11 +18,10 @@ from jaxcnn.kernels.conv.records import (
     KernelGradPlan,
     Plan,
     Points,
-    Square,
     Weights,
 )
 from jaxcnn.kernels.conv.tiles import Tiles, View
-from jaxcnn.kernels.conv.transforms import POINTS, SQUARE
+from jaxcnn.kernels.conv.transforms import SQUARE
 from jaxcnn.kernels.conv.work import INPUT, Work
 from jaxcnn.kernels.rows.epilogue import MOMENTS, SUMS, Steps
 from jaxcnn.kernels.simd.microkernels import BROADCAST, LANEWISE, PAIRS
@@ -39,10 +38,10 @@ class Planned(NamedTuple):
     scratch: int
 
 
-def _points(scratch: Scratch, rows: int, channels: int) -> Points:
+def _points(work: Work, scratch: Scratch, rows: int, channels: int) -> Points:
     row_step = round_up(channels, LANES)
     point_step = spread((rows + SPARE_ROWS) * row_step)
-    return Points(scratch.take(POINTS * point_step), point_step, row_step)
+    return Points(scratch.take(work.square.points * point_step), point_step, row_step)
 
 
 def _shared(
@@ -70,8 +69,8 @@ def _shared(
         pitch=pitch,
         copy=scratch.take(copy_size + SPARE_ROWS * pitch + LANES),
         copy_size=copy_size,
-        doubts=scratch.take(LANES * patches + 2 * (SQUARE**2 * patches + SPARE_ROWS)),
-        square=Square(*work.square, work.fold),
+        doubts=scratch.take(LANES * patches + 2 * (SQUARE * work.square.height * patches + SPARE_ROWS)),
+        square=work.square,
         **places,
     )  # fmt: skip
 
@@ -82,9 +81,9 @@ def _slabs(work: Work) -> tuple[np.ndarray, np.ndarray]:
     grids = np.meshgrid(*(axis.phases for axis in work.axes), indexing="ij")
     phases, floats = np.ravel_multi_index(grids, periods).ravel(), work.floats
     counts = np.bincount(phases, minlength=math.prod(periods))
-    piece, slabs = even_piece(floats, 64 if is_winograd else DEPTH_BLOCK, LANES), []
+    piece, slabs = even_piece(floats, 64 if work.has_many_points else DEPTH_BLOCK, LANES), []
     for end, count, shift in zip(np.cumsum(counts), counts, np.ndindex(*periods[1:]), strict=True):
-        most = 9 if is_winograd else even_piece(int(count) or 1, DEPTH_BLOCK // floats)
+        most = work.square.taps if is_winograd else even_piece(int(count) or 1, DEPTH_BLOCK // floats)
         starts = itertools.product(range(end - count, end, most), range(0, floats, piece))
         parts = [(tap, min(most, end - tap), c, min(piece, floats - c)) for tap, c in starts]
         parts = parts or [(0, 0, 0, 0)]  # a phase that no tap reaches is zero
@@ -96,7 +95,7 @@ def _blocks(work: Work) -> np.ndarray:
     """For each tap, which of Winograd's blocks it lies in."""
     if work.method != WINOGRAD:
         return np.zeros(work.taps, int)
-    return blocks.numbers([len(axis.offsets) for axis in work.axes], work.fold)
+    return blocks.numbers([len(axis.offsets) for axis in work.axes])
 
 
 def _layout(work: Work) -> Weights:
@@ -135,9 +134,10 @@ def convolution(work: Work, before: Steps, after: Steps) -> Planned:
     patches, panel_count = math.prod(tiles.shape) * is_winograd, ceil_div(columns, PANEL)
     panel_pitch, slab_inputs = min(PANEL, columns), slabs[:, INPUTS].max()
     plain_size = (slabs[:, TAPS] * slabs[:, INPUTS]).max() * panel_pitch
-    panel_size = POINTS * spread(slab_inputs * panel_pitch) if is_winograd else plain_size
+    panel_size = work.square.points * spread(slab_inputs * panel_pitch) if is_winograd else plain_size
     slab_size = panel_count * panel_size
     slab_step = slab_size if tiles.total > 1 or problem.is_packed else 0
+    pixels = SQUARE * work.square.height * patches or math.prod(tiles.shape)
     read = problem.expanded or (channels if work.method == DEPTHWISE else work.inputs * work.groups)
     shared = _shared(
         work, tiles, scratch,
@@ -145,11 +145,11 @@ def convolution(work: Work, before: Steps, after: Steps) -> Planned:
         columns=columns,
         floats=round_up(work.floats, LANES) if is_winograd else work.floats,
         staging=scratch.take(LANES * LANES),
-        sums=scratch.take(((SQUARE**2 * patches or math.prod(tiles.shape)) + SPARE_ROWS) * columns),
+        sums=scratch.take((pixels + SPARE_ROWS) * columns),
         panels=scratch.take(0 if problem.is_packed else slab_size + (len(slabs) - 1) * slab_step),
         panel_size=panel_size,
-        patches=_points(scratch, patches, slab_inputs) if is_winograd else Points(),
-        products=_points(scratch, patches, columns) if is_winograd else Points(),
+        patches=_points(work, scratch, patches, slab_inputs) if is_winograd else Points(),
+        products=_points(work, scratch, patches, columns) if is_winograd else Points(),
         plain=scratch.take(is_winograd * panel_count * plain_size),
         before=before,
     )  # fmt: skip
@@ -180,9 +180,9 @@ def kernel_grad(work: Work, before: Steps) -> Planned:
     """
     is_winograd, scratch = work.method == WINOGRAD, Scratch(prefetch.SIZE)
     (tiles, rows, columns), outputs = choose.kernel_grad_tiling(work), work.outputs * work.run
-    planes, taps = (work.taps // 9, 9) if is_winograd else (1, work.taps)
+    planes, taps = (work.taps // work.square.taps, work.square.taps) if is_winograd else (1, work.taps)
     positions, row_blocks = math.prod(tiles.shape), ceil_div(work.inputs, rows)
-    panel_size = (POINTS if is_winograd else 1) * spread(positions * min(PANEL, columns))
+    panel_size = (work.square.points if is_winograd else 1) * spread(positions * min(PANEL, columns))
     shared = _shared(
         work, tiles, scratch,
         channels=(work.problem.inputs * work.problem.groups, outputs * work.groups),
@@ -192,16 +192,16 @@ def kernel_grad(work: Work, before: Steps) -> Planned:
         sums=scratch.take((rows * taps + SPARE_ROWS) * columns),
         panels=scratch.take(ceil_div(columns, PANEL) * panel_size + LANES),
         panel_size=panel_size,
-        patches=_points(scratch, positions, rows) if is_winograd else Points(),
-        products=_points(scratch, rows, columns) if is_winograd else Points(),
-        plain=scratch.take(is_winograd * positions * SQUARE**2 * columns),
+        patches=_points(work, scratch, positions, rows) if is_winograd else Points(),
+        products=_points(work, scratch, rows, columns) if is_winograd else Points(),
+        plain=scratch.take(is_winograd * positions * SQUARE * work.square.height * columns),
         before=before,
     )  # fmt: skip
-    staging = scratch.take(work.pairs * max(shared.copy_size, panel_size) + SQUARE**2 * LANES)
+    staging = scratch.take(work.pairs * (max(shared.copy_size, panel_size) + 4 * LANES))
     shared = shared._replace(outputs=outputs, staging=staging)
     pieces = work.groups * planes * row_blocks * shared.blocks
     # A part is worth a copy of the result only if it sums many positions.
-    worthwhile = math.prod(work.grid) // (128 if is_winograd else 512)
+    worthwhile = math.prod(work.grid) // (512 // work.square.height if is_winograd else 512)
     parts = 2 ** int(math.log2(max(min(MOST_TASKS // pieces, worthwhile, tiles.total), 1)))
     cells = shared.source.tap_cells(work.axes)[np.argsort(_blocks(work), stable=True)] * shared.pitch
     plan = KernelGradPlan(

@@ -33,11 +33,12 @@ class Points(NamedTuple):
 
 
 class Square(NamedTuple):
-    """The outputs of one of Winograd's patches, which lie in one row if there is a `fold`."""
+    """The sizes of Winograd's method."""
 
-    height: int
-    width: int
-    fold: int
+    is_flat: bool  # the window has one row, and so have a block, a patch and its outputs
+    height: int  # of those outputs
+    taps: int  # of a block
+    points: int
 
 
 class Expansion(NamedTuple):

@@ -114,7 +114,7 @@ def conv_kernel_grad(
     if work.run > 1:
         gradient = join_shares(gradient, work.problem.axes[3], work.run)
     if work.method == WINOGRAD:
-        gradient = blocks.join_blocks(gradient, window.size, work.fold)
+        gradient = blocks.join_blocks(gradient, window.size)
     return diagonal_blocks(gradient, groups, work.merged).reshape(*window.size, inputs, -1)
 
 
@@ -142,7 +142,7 @@ def _convolve(
         with_plain_zeros(weights) if work.is_sparse else weights, problem.groups, work.merged
     )
     if work.method == WINOGRAD:
-        weights = blocks.split_weights(weights, work.fold)
+        weights = blocks.split_weights(weights)
     if work.run > 1:
         weights = widen(problem.axes[3], work.run, weights, problem.solve_for == INPUT)
     packed, tiles, channels = None, record.shared.tiles, record.shared.target.channels

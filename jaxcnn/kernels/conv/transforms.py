@@ -2,7 +2,8 @@
 
 A 6×6 patch and a 3×3 kernel are each transformed to 36 points. At each point the channels mix by a matrix
 product, and the 36 results transform back to a 4×4 square. Lavin and Gray, "Fast Algorithms for
-Convolutional Neural Networks", 2015. A volume is a sum of such planes.
+Convolutional Neural Networks", 2015. A volume is a sum of such planes. A signal takes F(4, 3): the same
+along one row, with 6 multiplications in place of 12.
 """
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from jaxcnn.kernels.simd.microkernels import both_sides
 
 SQUARE, SIDE = 4, 6
-POINTS = SIDE * SIDE
 
 # With infinity, where the polynomials are evaluated. These round better than the usual 0, ±1, ±2.
 _NODES = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])

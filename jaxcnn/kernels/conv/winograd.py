@@ -26,7 +26,6 @@ from jaxcnn.kernels.conv.records import (
 )
 from jaxcnn.kernels.conv.tiles import positions_in
 from jaxcnn.kernels.conv.transforms import (
-    POINTS,
     SIDE,
     SQUARE,
     patch_to_points,
@@ -39,7 +38,6 @@ from jaxcnn.kernels.simd.access import load, store
 from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, inline, routine
 from jaxcnn.kernels.simd.microkernels import BROADCAST
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import splat
 
 
 @routine
@@ -47,13 +45,13 @@ def transform_patches(
     plan: Plan, scratch: Floats, copy: Floats, corners: Ints, patches: int, channels: int, adds: bool
 ) -> None:
     """Take each patch of a tile's copy to its points, and note the doubts about it, or add to them."""
-    pitch, step = plan.pitch, plan.patches.point_step
-    line = (plan.square.fold or plan.source.width.cells) * pitch
+    line, pitch, step = plan.source.width.cells * plan.pitch, plan.pitch, plan.patches.point_step
+    is_flat = plan.square.is_flat
     for patch in range(patches):
         cell, points = copy + corners[patch], scratch + (plan.patches.start + patch * plan.patches.row_step)
         for c in range(0, channels, LANES):
-            patch_to_points(cell + c, line, pitch, points + c, SIDE * step, step)
-        doubts, place = doubts_about(cell, line, pitch, channels), doubts_in(plan, scratch, patch)
+            patch_to_points(is_flat, cell + c, line, pitch, points + c, SIDE * step, step)
+        doubts, place = doubts_about(is_flat, cell, line, pitch, channels), doubts_in(plan, scratch, patch)
         store(place, doubts + load(place) if adds else doubts)
 
 
@@ -71,10 +69,10 @@ def multiply_points(
     accumulate: bool,
 ) -> None:
     pitch = min(PANEL, plan.columns)
-    for point in range(POINTS):
+    for point in range(plan.square.points):
         multiply(
             scratch + (plan.patches.start + point * plan.patches.point_step + shift), rows, row_count,
-            depths, depth, panels + point * (plan.panel_size // POINTS), plan.panel_size, pitch,
+            depths, depth, panels + point * (plan.panel_size // plan.square.points), plan.panel_size, pitch,
             scratch + (plan.products.start + point * plan.products.point_step), plan.products.row_step,
             columns, accumulate, BROADCAST, queue_in(scratch),
         )  # fmt: skip
@@ -83,20 +81,8 @@ def multiply_points(
 @inline
 def square_at(plan: Plan, patch: int) -> int:
     """Where a patch's outputs start among the tile's."""
-    across = plan.target.width.cells // plan.square.width
-    return (patch // across * across * plan.square.height + patch % across) * plan.square.width * plan.columns
-
-
-@inline
-def unfold(square: Floats, fold: int, pitch: int, target: Floats) -> None:
-    """Lay out a folded square of cotangents. A cell that two rows share counts in one."""
-    for i in range(SQUARE):
-        for j in range(SQUARE):
-            is_own = j < fold or i == SQUARE - 1
-            store(
-                target + (i * SQUARE + j) * LANES,
-                load(square + (i * fold + j) * pitch) if is_own else splat(0),
-            )
+    across = plan.target.width.cells // SQUARE
+    return (patch // across * across * plan.square.height + patch % across) * SQUARE * plan.columns
 
 
 @routine
@@ -114,7 +100,7 @@ def add_slab(
     columns: int,
     mode: int,
 ) -> None:
-    """From the tile's copy to its sums, by way of the 36 points."""
+    """From the tile's copy to its sums, by way of the points."""
     shared, inputs = plan.shared, slab[INPUTS]
     patches, copy, sums = positions_in(tile, shared.sizes), scratch + shared.copy, scratch + shared.sums
     first = depths[slab[FIRST_TAP] * shared.inputs + slab[FIRST_INPUT]]
@@ -124,21 +110,22 @@ def add_slab(
     if not slab[ENDS]:
         return
     products, step = scratch + shared.products.start, shared.products.point_step
-    line, pitch = (shared.square.fold or shared.target.width.cells) * shared.columns, shared.columns
+    line, pitch = shared.target.width.cells * shared.columns, shared.columns
     for patch in range(patches):
         points, square = products + patch * shared.products.row_step, sums + square_at(shared, patch)
         for j in range(0, columns, LANES):
-            points_to_square(points + j, SIDE * step, step, square + j, line, pitch)
+            points_to_square(shared.square.is_flat, points + j, SIDE * step, step, square + j, line, pitch)
 
     count, adds = list_pixels(shared, scratch, tile, corners, patches), 0
     while count:  # back through the slabs of this phase
         plain, inputs, width = scratch + shared.plain, slab[INPUTS], min(PANEL, pitch)
-        pack_taps(plan, scratch, slab, taps, weights, columns, plain, 9 * inputs * width)
+        size = shared.square.taps * inputs * width
+        pack_taps(plan, scratch, slab, taps, weights, columns, plain, size)
         for tap in range(slab[TAPS]):
             multiply(
                 copy, sources_in(shared, scratch), count,
                 depths + ((slab[FIRST_TAP] + tap) * shared.inputs + slab[FIRST_INPUT]), inputs,
-                plain + tap * inputs * width, 9 * inputs * width, width,
+                plain + tap * inputs * width, size, width,
                 products, pitch, columns, adds + tap, mode, queue_in(scratch),
             )  # fmt: skip
         if not slab[ADDS]:
@@ -164,13 +151,14 @@ def add_tile(
     accumulate: bool,
     has_sums: bool,
 ) -> int:
-    """Add a tile's share of the kernel's gradient to the 36 points, or where in doubt, to the plain sums.
+    """Add a tile's share of the kernel's gradient to the points, or where in doubt, to the plain sums.
 
     Returns whether those hold anything now.
     """
     shared = plan.shared
     patches, cotangents = positions_in(tile, shared.sizes), scratch + shared.plain
-    panels, pitch, step = scratch + shared.panels, min(PANEL, shared.columns), shared.panel_size // POINTS
+    panels, pitch, is_flat = scratch + shared.panels, min(PANEL, shared.columns), shared.square.is_flat
+    step = shared.panel_size // shared.square.points
     gather(shared, scratch, y, shared.target, tile, columns, cotangents, shared.columns, scratch, 0, 0)
     transform_patches(shared, scratch, copy, corners, patches, inputs, False)
     count = list_pixels(shared, scratch, tile, corners, patches)
@@ -179,13 +167,9 @@ def add_tile(
         square = cotangents + square_at(shared, patch)
         for j in range(0, columns, LANES):
             points = panels + (packed(j, shared.panel_size) + patch * pitch)
-            cell, down, across = square + j, line, shared.columns
-            if shared.square.fold:
-                unfold(cell, shared.square.fold, across, scratch + shared.staging)
-                cell, down, across = scratch + shared.staging, SQUARE * LANES, LANES
-            square_to_points(cell, down, across, points, SIDE * step, step)
+            square_to_points(is_flat, square + j, line, shared.columns, points, SIDE * step, step)
         row = scratch + (shared.patches.start + patch * shared.patches.row_step)
-        for point in range(POINTS if count and is_in_doubt(shared, scratch, patch) else 0):
+        for point in range(shared.square.points if count and is_in_doubt(shared, scratch, patch) else 0):
             clear(row + point * shared.patches.point_step, inputs)
     multiply_points(shared, scratch, 0, point_rows, inputs, depths, patches, panels, columns, accumulate)
     if not count:
@@ -195,7 +179,7 @@ def add_tile(
         for j in range(0, columns, LANES):
             store(panels + (packed(j, shared.panel_size) + i * pitch), load(cell + j))
     multiply(
-        copy, rows, 9 * inputs, sources_in(shared, scratch), count, panels, shared.panel_size, pitch,
+        copy, rows, plan.taps * inputs, sources_in(shared, scratch), count, panels, shared.panel_size, pitch,
         scratch + shared.sums, shared.columns, columns, has_sums, BROADCAST, queue_in(scratch),
     )  # fmt: skip
     return True
@@ -203,11 +187,11 @@ def add_tile(
 
 @routine
 def kernel_row(plan: Plan, scratch: Floats, row: int, columns: int, has_sums: bool) -> Floats:
-    """The gradient of the nine taps of one input."""
+    """The gradient of a block's taps for one input."""
     points, step = scratch + (plan.products.start + row * plan.products.row_step), plan.products.point_step
-    result, pitch = scratch + plan.plain, plan.columns
+    result, pitch, taps = scratch + plan.plain, plan.columns, plan.square.taps
     for j in range(0, columns, LANES):
-        points_to_kernel(points + j, SIDE * step, step, result + j, 3 * pitch, pitch)
-    for i in range(0, 9 * pitch if has_sums else 0, LANES):
-        store(result + i, load(result + i) + load(scratch + (plan.sums + 9 * row * pitch + i)))
+        points_to_kernel(plan.square.is_flat, points + j, SIDE * step, step, result + j, 3 * pitch, pitch)
+    for i in range(0, taps * pitch if has_sums else 0, LANES):
+        store(result + i, load(result + i) + load(scratch + (plan.sums + taps * row * pitch + i)))
     return result

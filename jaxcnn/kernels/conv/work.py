@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jaxcnn.kernels.conv.blocks import in_blocks
 from jaxcnn.kernels.conv.geometry import Reach, Taps, backward_taps, forward_taps, simplified
-from jaxcnn.kernels.conv.records import DEPTHWISE, DIRECT, WINOGRAD
-from jaxcnn.kernels.conv.transforms import SQUARE
+from jaxcnn.kernels.conv.records import DEPTHWISE, DIRECT, WINOGRAD, Square
+from jaxcnn.kernels.conv.transforms import SIDE, SQUARE
 from jaxcnn.kernels.conv.widen import widened
 from jaxcnn.kernels.sizes import ceil_div
 from jaxcnn.window import Shape, Window
@@ -42,7 +42,6 @@ class Work:
         merged: how many groups count as one, and `run` how many pixels; see `widen`.
         pairs: whether the product takes bfloat16 in pairs: of inputs, or for the kernel's gradient, of
             positions from the two halves of the grid.
-        fold: for Winograd's method on a window of one row; see `blocks`.
     """
 
     problem: Problem
@@ -50,7 +49,6 @@ class Work:
     merged: int = 1
     run: int = 1
     pairs: bool = False
-    fold: int = 0
 
     @property
     def groups(self) -> int:
@@ -78,7 +76,7 @@ class Work:
     def axes(self) -> list[Taps]:
         *axes, height, width = self.problem.axes
         if self.method == WINOGRAD:
-            return [*axes, in_blocks(height, self.fold), in_blocks(width, self.fold)]
+            return [*axes, in_blocks(height), in_blocks(width)]
         return [*axes, height, widened(width, self.run) if self.run > 1 else width]
 
     @property
@@ -91,16 +89,21 @@ class Work:
         return math.prod(len(axis.offsets) for axis in self.axes)
 
     @property
-    def square(self) -> tuple[int, int]:
-        """The height and width of the outputs that one of Winograd's patches gives."""
-        return (1, (SQUARE - 1) * self.fold + SQUARE) if self.fold else (SQUARE, SQUARE)
+    def square(self) -> Square:
+        is_flat = len(self.axes[2].offsets) == 1
+        return Square(True, 1, 3, SIDE) if is_flat else Square(False, SQUARE, 9, SIDE * SIDE)
+
+    @property
+    def has_many_points(self) -> bool:
+        """Whether Winograd's points take so much of the cache that a task must have fewer channels."""
+        return self.method == WINOGRAD and not self.square.is_flat
 
     @functools.cached_property
     def reaches(self) -> tuple[list[Reach], list[Reach]]:
         """The cells of the source and of the target that a position touches."""
         source = list(map(Reach.of, self.axes))
         target = [Reach(axis.target, axis.period, 0, 1) for axis in self.axes]
-        for i, side in enumerate(self.square, 2) if self.method == WINOGRAD else ():
+        for i, side in enumerate([self.square.height, SQUARE], 2) if self.method == WINOGRAD else ():
             source[i] = source[i]._replace(stride=side, count=source[i].count + side - 1)
             target[i] = target[i]._replace(stride=side, count=side)
         if self.run > 1 and self.problem.solve_for == KERNEL:

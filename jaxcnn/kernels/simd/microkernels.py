@@ -136,7 +136,8 @@ def transpose_square(builder: Any, source: Any, source_pitch: Any, target: Any, 
 def both_sides(*factors: np.ndarray) -> Any:
     """`target = M @ source @ M.T` on a square of vectors, where `M` is the product of constant `factors`.
 
-    The function takes `(source, row step, column step, target, row step, column step)`.
+    The function takes `(is flat, source, row step, column step, target, row step, column step)`. What is
+    flat has one row, and only the second product.
     """
 
     def times(builder: Any, vectors: Sequence[Any]) -> Sequence[Any]:
@@ -144,16 +145,28 @@ def both_sides(*factors: np.ndarray) -> Any:
             vectors = [_weighted_sum(builder, row.tolist(), vectors) for row in factor]
         return vectors
 
-    @instruction(Nothing, Floats, Int, Int, Floats, Int, Int)
-    def transform(builder: Any, source: Any, down: Any, across: Any, target: Any, *steps: Any) -> None:
+    @instruction(Nothing, Int, Floats, Int, Int, Floats, Int, Int)
+    def transform(
+        builder: Any, is_flat: Any, source: Any, down: Any, across: Any, target: Any, *steps: Any
+    ) -> None:
         inputs = range(factors[-1].shape[1])
-        rows = [
-            times(builder, [load(builder, _offset(builder, row, j, across)) for j in inputs])
-            for row in (_offset(builder, source, i, down) for i in inputs)
-        ]
-        for j, column in enumerate(zip(*rows, strict=True)):
-            for i, value in enumerate(times(builder, column)):
-                store(builder, _offset(builder, _offset(builder, target, i, steps[0]), j, steps[1]), value)
+
+        def row(i: int) -> Sequence[Any]:
+            first = _offset(builder, source, i, down)
+            return times(builder, [load(builder, _offset(builder, first, j, across)) for j in inputs])
+
+        with builder.if_else(cgutils.is_true(builder, is_flat)) as (flat, square):
+            with flat:
+                for j, value in enumerate(row(0)):
+                    store(builder, _offset(builder, target, j, steps[1]), value)
+            with square:
+                for j, column in enumerate(zip(*map(row, inputs), strict=True)):
+                    for i, value in enumerate(times(builder, column)):
+                        store(
+                            builder,
+                            _offset(builder, _offset(builder, target, i, steps[0]), j, steps[1]),
+                            value,
+                        )
 
     return transform
 
