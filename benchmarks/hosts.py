@@ -1,4 +1,4 @@
-"""`python -m benchmarks.hosts [NETWORK ...]`: `fit` on two hosts or two devices, a core each, against one."""
+"""`python -m benchmarks.hosts [NETWORK ...]`: `fit` on two cores, devices or hosts, against one core."""
 
 import itertools
 import os
@@ -29,8 +29,8 @@ def train(name: str, port: int, index: int) -> None:
     print("step", 1000 * statistics.median(b - a for a, b in itertools.pairwise(ends)) / STEPS)
 
 
-def step_on(name: str, *hosts: list[int], policy: str = "--other") -> float:
-    """Each host is a list of cores, with a device for each."""
+def step_on(name: str, *hosts: list[int], devices: int = 1, policy: str = "--other") -> float:
+    """Each host is a list of cores."""
     port, processes = loopback.free_port() if len(hosts) > 1 else 0, []
     for index, cores in enumerate(hosts):
         call = f"from benchmarks.hosts import train; train({name!r}, {port}, {index})"
@@ -45,17 +45,20 @@ def step_on(name: str, *hosts: list[int], policy: str = "--other") -> float:
             "-c",
             call,
         ]
-        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(len(cores))}
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
         processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
     return max(float(process.communicate()[0].rsplit("step", 1)[1]) for process in processes)
 
 
 if __name__ == "__main__":
-    table = Table("step through fit", ["two devices", "two hosts", "two hosts, batch policy"], ["one core"])
+    table = Table(
+        "step through fit", ["two cores", "two devices", "two hosts", "two hosts, batch policy"], ["one core"]
+    )
     for name in sys.argv[1:] or ["resnet20", "resnet18", "mobilenet_v2"]:
         first, second = CORES[:1], CORES[1:]
         times = {
-            "two devices": step_on(name, CORES),
+            "two cores": step_on(name, CORES),
+            "two devices": step_on(name, CORES, devices=2),
             "two hosts": step_on(name, first, second),
             "two hosts, batch policy": step_on(name, first, second, policy="--batch"),
             "one core": step_on(name, first),
