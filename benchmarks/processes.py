@@ -1,9 +1,7 @@
-"""What needs a process of its own: whole commands, memory, start-up, cores and instruction sets."""
+"""What needs a process of its own: whole commands, memory, start-up and instruction sets."""
 
-import collections
 import functools
 import json
-import os
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -74,16 +72,10 @@ def startup() -> None:
 
 
 def hardware(names: Sequence[str], dtype: str) -> None:
-    """A training step on one core, built for AVX2 and on stock JAX, each in a process of its own."""
-    table = Table(f"training step, {dtype}", ["all cores"], ["one core", "AVX2", "stock JAX"])
-    cores, measure = os.sched_getaffinity(0), functools.partial(probe, "jaxcnn", dtype=dtype)
+    """A training step built for AVX2, and on stock JAX, each in a process of its own."""
+    table = Table(f"training step, {dtype}", ["this CPU's own"], ["AVX2", "stock JAX"])
+    builds = {"this CPU's own": {}, "AVX2": AVX2, "stock JAX": {"JAXCNN_BACKEND": "xla"}}
     for name in names or SOME:
-        samples = collections.defaultdict(list)
-        for _ in range(3):
-            samples["all cores"].append(measure(name)["step"])
-            os.sched_setaffinity(0, {min(cores)})  # which the child inherits
-            samples["one core"].append(measure(name)["step"])
-            os.sched_setaffinity(0, cores)
-        times = {key: statistics.median(values) for key, values in samples.items()}
-        times["AVX2"] = measure(name, **AVX2)["step"]
-        table.add(name, times | {"stock JAX": measure(name, JAXCNN_BACKEND="xla")["step"]})
+        table.add(
+            name, {key: probe("jaxcnn", name, None, dtype, **each)["step"] for key, each in builds.items()}
+        )
