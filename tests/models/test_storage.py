@@ -233,12 +233,13 @@ from jaxcnn.models import storage
 root = pathlib.Path(sys.argv[1])
 description, arrays = storage.read(root / "new")
 del description["weights"]
+traced = [function.__code__ for function in (storage.write, storage.replacing.__wrapped__, storage.sync)]
 for last in itertools.count():
     folder = shutil.copytree(root / "old", root / f"killed{last}")
     if os.fork() == 0:  # JAX has started no thread yet
         steps = itertools.count()
         def step(frame, event, argument):
-            if frame.f_code in (storage.write.__code__, storage.replacing.__wrapped__.__code__):
+            if frame.f_code in traced:
                 if event == "line" and next(steps) == last:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return step
