@@ -54,7 +54,7 @@ def _by_header(lines: list[str]) -> list[Row]:
         name, *others = (
             [i for i, cell in enumerate(header) if re.fullmatch(known, cell)][:1] for known in _HEADERS
         )
-        has_colours = all(others[1:4]) or others[4]
+        has_colours = len(header) > 1 and (all(others[1:4]) or others[4])  # a class may be called "colour"
         if has_colours or (name and (any(others) or (start == 0 and len(header) == 1))):
             rows = ([*map(cells.tidied, row), *[""] * len(header)] for row in table)
             columns = [column for found in others for column in found]

@@ -71,6 +71,7 @@ def test_images_and_masks_are_joined_by_name(tmp_path, image, mask):
         ([0, 255, 0], {}, "0 255", [0, 1, 0]),
         ([0, 255, 0], {"listed": "sky\nroad"}, "sky road", [0, 1, 0]),
         ([0, 255, 0], {"listed": "a\nb\nc"}, "a b c", [0, VOID, 0]),
+        ([0, 1, 2], {"listed": "paper\ncolour\nink"}, "paper colour ink", [0, 1, 2]),
         ([0, 38, 75], {}, "0 38 75", [0, 1, 2]),
         ([0, 128, 255], {"ignore": []}, "0 128 255", [0, 1, 2]),
         ([0, 128, 255], {"ignore": 128}, "0 255", [0, VOID, 1]),
