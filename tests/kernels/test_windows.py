@@ -64,6 +64,7 @@ def test_few_channels_and_narrow_groups(between_guards, window, groups, inputs, 
     st.sampled_from([(1, 8, 8), (1, 70, 20), (1, 16, 130), (4, 4, 4)]),
     DTYPES,
 )
+@example([5, 5], 5, 0, (1, 8, 8), np.float32)  # an outlier meets a weight that is nearly zero
 def test_winograd(between_guards, value, size, side, padding, channels, dtype):
     with preferring(WINOGRAD):
         check_windows(between_guards, Window.over(size, side, 1, padding, 1), *channels, value, dtype)
@@ -72,7 +73,7 @@ def test_winograd(between_guards, value, size, side, padding, channels, dtype):
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e6, 0.0])
 @given(st.integers(20, 90), st.integers(3, 12), st.sampled_from(["causal", "same", "valid"]))
 def test_winograd_on_a_signal(between_guards, value, length, side, padding):
-    """An outlier inside a window costs digits whatever its own weight, so no weight here is nearly zero."""
+    """Two outliers can fill a patch's two blocks and pass for ordinary, so no weight here is nearly zero."""
     window = Window.over([length], side, 1, padding, 1)
     with preferring(WINOGRAD):
         check_windows(between_guards, window, 1, 12, 9, value, np.float32, least=0.1)
@@ -124,3 +125,13 @@ def test_scratch_memory_does_not_follow_a_dilations_span(solve_for):
         return planner.scratch
 
     assert scratch(20) == scratch(100_000) < 2**20
+
+
+@given(st.tuples(*[st.integers(4, 14)] * 2), st.integers(3, 7), st.integers(0, 10**6))
+def test_an_outlier_under_a_masked_tap_costs_no_digits(between_guards, size, side, seed):
+    window, x, w = Window.over(size, side, 1, "same", 1), normal(1, *size, 8), normal(side, side, 8, 8)
+    x.reshape(-1, 8)[seed % x[..., 0].size], w[side // 2 :] = 1e6, 0  # as in PixelCNN
+    expected, terms = (convolutions(f(x), f(w), x, window, 1)[0] for f in (np.asarray, np.abs))
+    with preferring(WINOGRAD), between_guards() as kernels:
+        (actual,) = kernels.conv_forward(x, w, window, 1)
+    assert (np.abs(actual - expected) <= 1e-4 * np.maximum(terms, 1)).all()

@@ -3,7 +3,12 @@
 Its rounding errors follow the magnitude of a whole patch, and a NaN spoils the whole square. The windows of
 each quarter of a square have a 2×2 block of the patch in common. So the square is in doubt if such a block is
 tiny beside the patch: next to a value that means "no data", say, or in a black region.
+
+The padding makes blocks zero too, so a block past the edge is excused, and one of a large window may lean on
+the window's others. An outlier is never excused: it would cost digits even where its own weight is zero.
 """
+
+import math
 
 from jaxcnn.kernels.conv.gemm import SPARE_ROWS
 from jaxcnn.kernels.conv.records import Plan
@@ -12,7 +17,7 @@ from jaxcnn.kernels.conv.transforms import SQUARE
 from jaxcnn.kernels.simd.access import load
 from jaxcnn.kernels.simd.memory import Floats, Ints, as_ints, inline, routine
 from jaxcnn.kernels.simd.target import LANES
-from jaxcnn.kernels.simd.vector import Vector, any_lane, first_lanes, splat, sum_of_lanes, where
+from jaxcnn.kernels.simd.vector import Mask, Vector, any_lane, first_lanes, splat, sum_of_lanes, where
 
 RATIO = 2.0**18  # of a patch's sum of squares to a block's, which is 9 if all cells are alike
 
@@ -39,8 +44,8 @@ def edge(first: Floats, step: int) -> Vector:
 
 
 @inline
-def excess(patch: Vector, block: Vector) -> Vector:
-    return sum_of_lanes(patch * (1 / RATIO) - block)
+def is_faint(part: Vector, least: Vector) -> Mask:
+    return (part > 0.0) & (part < least)
 
 
 @inline
@@ -66,11 +71,17 @@ def doubts_about(is_flat: bool, patch: Floats, line: int, pitch: int, channels: 
         d += where(real, block(cell + (3 * line + 3 * pitch), line, pitch), 0.0)
     whole = rim + (a + b) + (c + d)
     least_above, least_below = where(a < b, a, b), where(c < d, c, d)
-    bound = excess(whole, where(least_above < least_below, least_above, least_below))
+    bound = sum_of_lanes(whole * (1 / RATIO) - where(least_above < least_below, least_above, least_below))
     if any_lane(bound <= 0.0):  # most end here
         return bound
-    above = where(first_lanes(1), excess(whole, a), excess(whole, b))
-    return where(first_lanes(2), above, where(first_lanes(3), excess(whole, c), excess(whole, d)))
+    above = where(first_lanes(1), sum_of_lanes(a), sum_of_lanes(b))
+    blocks = where(first_lanes(2), above, where(first_lanes(3), sum_of_lanes(c), sum_of_lanes(d)))
+    total = sum_of_lanes(whole)
+    least = total * (1 / RATIO)
+    in_one_channel = channels > 1 and any_lane(total - whole < least)
+    if in_one_channel or any_lane(is_faint(blocks, least) | is_faint(sum_of_lanes(rim), least)):
+        return splat(math.inf)
+    return least - blocks
 
 
 @inline
