@@ -16,6 +16,7 @@ from tests.kernels.oracle import (
     preferring,
     windows,
 )
+from tests.kernels.test_guard_zones import check_convolution
 
 
 def narrow(*shape):
@@ -59,6 +60,7 @@ def check(between_guards, window, batch, groups, inputs, outputs):
 @example(Window.over((3, 3), 1, 1, 0, 1), 3, 601, 700)
 @example(Window.over((28, 28), 5, 1, 2, 1), 7, 3, 6)
 @example(Window((), (), (), (), ()), 37, 50, 3)
+@example(Window.over((7,), 4, 1, 0, 2), 1, 1, 2)  # one output, whose variance is zero
 def test_dense_convolution(between_guards, window, batch, inputs, outputs):
     check(between_guards, window, batch, 1, inputs, outputs)
 
@@ -155,3 +157,10 @@ def test_weights_that_are_packed_ahead_give_the_same_bits(
             with kernels.packing_ahead(ahead):
                 results += kernels.conv_forward(x, w, window, groups, transposed=transposed)
     np.testing.assert_array_equal(*np.float32(results))
+
+
+@given(st.integers(3, 3000), st.integers(1, 3), channel_counts, channel_counts)
+@example(1009, 2, 64, 100)
+def test_a_matrix_that_is_read_in_place(between_guards, rows, groups, inputs, outputs):
+    for each in check, check_convolution:
+        each(between_guards, Window.over((rows,), 1, 1, 0, 1), 1, groups, inputs, outputs)

@@ -67,7 +67,7 @@ def tiling(work: Work, sums_tiles: bool) -> tuple[Tiles, int]:
     pieces = {even_piece(outputs, min(limit, widest), multiple) for limit, multiple in limits}
     widths = sorted({min(piece, round_up(outputs, LANES)) for piece in pieces})
     if is_winograd:
-        most = max(2 * CACHE // (work.square.points * (work.inputs + widths[-1])), 50)
+        most = max(2 * CACHE // (work.square.points * (work.inputs + widths[-1])), costs.FEWEST_PATCHES)
     else:
         most = _positions(work, work.cells, work.floats, widths[-1], share=1)
     most = min(most, math.prod(work.grid))

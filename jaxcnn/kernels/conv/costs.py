@@ -16,6 +16,7 @@ STRIP = 4  # to start a vector of sums and to store it
 TRANSFORM = 250  # of a patch of vectors, or back to a square
 KERNEL_TRANSFORM = 400
 GATHER = 500  # a patch of vectors into the cache
+FEWEST_PATCHES = 50  # in a tile, or the product would wait for its weights
 COLUMN = 24  # for col2im, to store a vector and to add it
 
 
@@ -41,6 +42,8 @@ def of_method(work: Work) -> float:
         around += (blocks - 1) * (TRANSFORM * outputs + GATHER * (inputs + outputs))
     patch = terms / square.taps * square.points * (1 + STRIP / work.floats) + share * around
     weights = terms / square.taps * share * KERNEL_TRANSFORM
+    if work.problem.solve_for != KERNEL and depth_of(work) * PANEL > 4 * CACHE:  # they leave the cache
+        weights += terms / square.taps * square.points * MOVE * (2 + positions / FEWEST_PATCHES / 2)
     if work.axes != work.problem.axes:  # they are split in passes of their own
         weights += 4 * MOVE * terms
     return (positions * patch + weights) / work.merged

@@ -45,6 +45,7 @@ def add_slab(
     plan: ConvolutionPlan,
     scratch: Floats,
     slab: Ints,
+    copy: Floats,
     corners: Ints,
     positions: int,
     depths: Ints,
@@ -57,7 +58,7 @@ def add_slab(
     # The sums of a run lie side by side, so a row of them overlaps the spare lanes of the row before.
     pitch = shared.columns if plan.run == 1 else columns * plan.run
     multiply(
-        scratch + shared.copy, corners, positions,
+        copy, corners, positions,
         depths + (slab[FIRST_TAP] * floats_in(shared) + slab[FIRST_INPUT]), slab[TAPS] * slab[INPUTS],
         panels, shared.panel_size, min(PANEL, shared.columns),
         scratch + shared.sums, pitch, columns * plan.run, slab[ADDS], mode, queue_in(scratch),

@@ -10,6 +10,7 @@ from jaxcnn.kernels.conv import blocks, choose, prefetch
 from jaxcnn.kernels.conv.gemm import DEPTH_BLOCK, PANEL, SPARE_ROWS, table
 from jaxcnn.kernels.conv.records import (
     DEPTHWISE,
+    DIRECT,
     INPUTS,
     TAPS,
     WINOGRAD,
@@ -26,7 +27,7 @@ from jaxcnn.kernels.conv.work import INPUT, Work
 from jaxcnn.kernels.rows.epilogue import MOMENTS, SUMS, Steps
 from jaxcnn.kernels.simd.microkernels import BROADCAST, LANEWISE, PAIRS
 from jaxcnn.kernels.simd.target import LANES, MULTIPLIES_PAIRS
-from jaxcnn.kernels.sizes import Scratch, ceil_div, even_piece, is_far, round_up, spread
+from jaxcnn.kernels.sizes import FAR, Scratch, ceil_div, even_piece, is_far, round_up, spread
 
 MOST_TASKS = 64  # of a kernel's gradient, if more would only split its sum
 
@@ -126,6 +127,14 @@ def _is_one_line(target: View) -> bool:
     return all(axis.step == 1 for axis in axes) and math.prod(target.cells[:cut]) == 1
 
 
+def _is_matrix(work: Work, before: Steps) -> bool:
+    """Whether the source is already the left operand that the product needs, and likely in a cache."""
+    is_near = math.prod(work.grid) * work.inputs * work.groups < FAR  # from memory, a copy streams better
+    is_plain = work.method == DIRECT and not (work.is_sparse or before.affine)
+    is_typed = work.pairs == work.problem.narrow and not (work.pairs and work.inputs % 2)
+    return is_near and is_plain and is_typed and all(axis.is_pointwise for axis in work.axes)
+
+
 def convolution(work: Work, before: Steps, after: Steps) -> Planned:
     """A convolution, or its gradient by the input, which is a convolution too."""
     problem, is_winograd, scratch = work.problem, work.method == WINOGRAD, Scratch(prefetch.SIZE)
@@ -155,16 +164,20 @@ def convolution(work: Work, before: Steps, after: Steps) -> Planned:
     )  # fmt: skip
     if problem.expanded:
         shared = shared._replace(expansion=_expansion(work, shared, scratch))
+    corners = tiles.corners(shared.source)
+    if is_in_place := _is_matrix(work, before):
+        shared = shared._replace(pitch=work.floats * work.groups)
+        corners = np.concatenate([table(corners), corners[: shared.sizes.short]])
     shape, rereads = (*(axis.target for axis in work.axes), channels), after.affine and after.measure
     bypass = is_far(shape, work.outputs) and not (rereads or problem.narrow)
     layout, cells = _layout(work), shared.source.tap_cells(work.axes)
     plan = ConvolutionPlan(
-        shared, layout, work.run, work.is_sparse, problem.is_packed, len(slabs), slab_step,
+        shared, layout, work.run, work.is_sparse, problem.is_packed, is_in_place, len(slabs), slab_step,
         _is_one_line(shared.target), after._replace(channels=channels, bypass=bypass), totals * channels,
     )  # fmt: skip
     order = np.lexsort((cells, _blocks(work), phases))
     tables = (
-        tiles.corners(shared.source) * shared.pitch,
+        corners * shared.pitch,
         np.arange(patches) * shared.patches.row_step,
         np.arange(work.floats) + cells[order, None] * shared.pitch,
         order * (work.inputs * channels * work.run),

@@ -90,6 +90,7 @@ class ConvolutionPlan(NamedTuple):
     run: int  # pixels per position; see `widen`
     is_sparse: bool  # the weights are filled up with minus zeros
     is_packed: bool  # they were packed ahead
+    is_in_place: bool  # the product reads the array itself, and the last tile's corners follow the others'
     slabs: int
     slab_step: int  # zero if there is no other tile to keep the packed weights for
     is_one_line: bool  # a tile's sums follow each other in the result

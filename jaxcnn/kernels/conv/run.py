@@ -75,10 +75,10 @@ def conv_input_grad(
     The last result is a zero, by which other work can be made to wait for this.
     """
     x, epilogue = before or (None, None)
-    work = choose.cheapest(_problem(INPUT, y, weights, window, groups, x), may_split=True)
     if parts := regions.cut(window, weights.shape[-1] // groups, of_input=True):
         plain = regions.joined(parts, lambda r: conv_input_grad(y, weights[r.taps], r.window, groups)[0])
         return _undone(plain, before, jnp.float32(0))
+    work = choose.cheapest(_problem(INPUT, y, weights, window, groups, x), may_split=True)
     if work.method == COL2IM:
         narrow, reshaped = col2im.to_columns(window, weights)
         columns, zero = conv_input_grad(y, reshaped, narrow, 1)

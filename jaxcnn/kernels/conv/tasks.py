@@ -3,6 +3,7 @@
 from jaxcnn.kernels.conv import direct, winograd
 from jaxcnn.kernels.conv.expansion import pack_expansion
 from jaxcnn.kernels.conv.gather import gather, gather_pairs, lines_shared
+from jaxcnn.kernels.conv.gemm import SPARE_ROWS
 from jaxcnn.kernels.conv.pack import columns_in, expect_slab, first_weight, pack_slab
 from jaxcnn.kernels.conv.prefetch import empty_queue, expect, expect_tile
 from jaxcnn.kernels.conv.records import (
@@ -16,7 +17,7 @@ from jaxcnn.kernels.conv.records import (
 )
 from jaxcnn.kernels.conv.tiles import cells_before, line_at, positions_in, start
 from jaxcnn.kernels.rows.epilogue import clear, copy_rows, finish
-from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, item_size, like, routine
+from jaxcnn.kernels.simd.memory import Floats, Ints, Maps, as_floats, item_size, like, routine
 
 
 @routine
@@ -104,7 +105,11 @@ def convolve(
         expect_tile(queue, 2, y + first, shared.target, tile, columns)
     expect_tile(queue, 3, x, shared.source, tile + 1, expanded or count)
     copy, before = scratch + shared.copy, vectors_before + first_input
-    if item_size(x) == 2 and shared.pairs:
+    positions = positions_in(tile, shared.sizes)
+    if plan.is_in_place:
+        copy = as_floats(x) + tile * shared.sizes.whole * shared.pitch
+        corners = corners + (positions < shared.sizes.whole) * (shared.sizes.whole + SPARE_ROWS)
+    elif item_size(x) == 2 and shared.pairs:
         clear(copy, shared.copy_size if fresh and count % 2 else 0)  # nothing else writes the spare halves
         gather(
             shared, scratch, x, shared.source, tile, count, like(x, copy), 2 * shared.pitch, before, 1, kept
@@ -129,8 +134,7 @@ def convolve(
                 plan, scratch, tile, slab, corners, rows, depths, taps, weights, panels, columns, mode
             )
         else:
-            positions = positions_in(tile, shared.sizes)
-            direct.add_slab(plan, scratch, slab, corners, positions, depths, panels, columns, mode)
+            direct.add_slab(plan, scratch, slab, copy, corners, positions, depths, panels, columns, mode)
         if slab[ENDS]:
             seen = write_tile(
                 plan, scratch + shared.sums, tile, slab + SHIFT, columns,

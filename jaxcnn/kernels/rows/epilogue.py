@@ -119,7 +119,7 @@ def _copy_rows(
 
 
 # The next two passes go along a stack of rows. Each inlines its step twice: where the activation only clamps
-# and the vectors are whole, the step is so short that testing the settings would slow it.
+# and the stack is whole, the step is so short that testing the settings would slow it.
 
 
 @inline
@@ -153,8 +153,9 @@ def apply_rows(
     plain, clamp = channels // LANES * LANES if kind <= RELU6 else 0, min(kind, RELU6)
     for first in range(0, rows, STACK):
         x, y, z, left = source + first * a, target + first * b, residual + first * b, rows - first
+        plain = plain if left >= STACK else 0
         for c in range(0, plain, LANES):
-            _apply(x + c, a, y + c, b, left, LANES, vectors + c, pitch, z + c, adds, clamp, slope, far)
+            _apply(x + c, a, y + c, b, STACK, LANES, vectors + c, pitch, z + c, adds, clamp, slope, far)
         for c in range(plain, channels, LANES):
             _apply(x + c, a, y + c, b, left, channels - c, vectors + c, pitch, z + c, adds, kind, slope, far)
 
@@ -207,8 +208,9 @@ def undo_rows(
     for first in range(0, rows, STACK):
         dy, at, left = source + first * a, first * b, rows - first
         y, z, u, v = target + at, residual + at, x + at, vectors
+        plain = plain if left >= STACK else 0
         for c in range(0, plain, LANES):
-            _undo(dy + c, a, y + c, b, left, LANES, steps, v + c, z + c, u + c, totals + c, clamp, True)
+            _undo(dy + c, a, y + c, b, STACK, LANES, steps, v + c, z + c, u + c, totals + c, clamp, True)
         for c in range(plain, channels, LANES):
             _undo(
                 dy + c, a, y + c, b, left, channels - c, steps, v + c, z + c, u + c, totals + c, kind, False
@@ -228,14 +230,14 @@ def merge(totals: Floats, pitch: int, count: int, mean: Vector, square: Vector, 
 
 @routine
 def start_moments(
-    source: Maps, source_pitch: int, rows: int, channels: int, totals: Floats, pitch: int
+    source: Maps, source_pitch: int, target: Maps, rows: int, channels: int, totals: Floats, pitch: int
 ) -> None:
     """Moments are taken about the rough mean of the first rows, so that a large mean costs no digits."""
     for c in range(0, channels, LANES):
         first, total = load(source + c, channels - c), splat(0)
         for row in range(1, rows):
             total += load(source + (row * source_pitch + c), channels - c) - first
-        store(totals + c, first + total * (1 / rows), channels - c)
+        store(totals + c, rounded(target, first + total * (1 / rows)), channels - c)
         for row in range(1, MOMENTS):
             store(totals + (row * pitch + c), splat(0), channels - c)
 
@@ -280,7 +282,7 @@ def measure_rows(
     pitch, writes, a, b = steps.channels, not (steps.affine or steps.discard), source_pitch, target_pitch
     writes_here = writes and not steps.bypass  # going down a column leaves cache lines half written
     if not seen:
-        start_moments(source, source_pitch, min(rows, 2 * BLOCK), channels, totals, pitch)
+        start_moments(source, source_pitch, target, min(rows, 2 * BLOCK), channels, totals, pitch)
     for first in range(0, rows, 2 * BLOCK):
         height, x, y = min(2 * BLOCK, rows - first), source + first * a, target + first * b
         if writes and steps.bypass:

@@ -61,7 +61,7 @@ def combine(
     variance: Floats,
 ) -> None:
     pitch = plan.channels
-    start_moments(parts, 0, 1, pitch, scratch, pitch)
+    start_moments(parts, 0, parts, 1, pitch, scratch, pitch)
     for part in range(plan.length):
         for c in range(0, pitch, LANES):
             source, count = parts + (part * MOMENTS * pitch + c), pitch - c
