@@ -148,6 +148,11 @@ def test_stochastic_depth_rises_to_its_rate():
     assert drops == [nn.StochasticDepth(0.1), nn.StochasticDepth(0.2)]
 
 
+def test_a_stage_may_overrule_its_familys_squeeze_and_excite():
+    model = models.create("efficientnet_b0", stages=[(6, 24, 1, 3, 2, "inverted", False), (6, 40, 1, 3, 2)])
+    assert ["excite" in model[stage]["block0"].children for stage in ("stage1", "stage2")] == [False, True]
+
+
 def test_rates_may_be_traced():
     def rates(rate):
         model = models.create("convnext_tiny", depths=(1,), widths=(8,), dropout=rate, stochastic_depth=rate)

@@ -1,11 +1,10 @@
 """ConvNeXt (Liu et al., 2022) and ConvNeXt V2 (Woo et al., 2023)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import Layers, classifier, numbered, with_stochastic_depth
-from jaxcnn.models.families.family import Family, Timm, number
+from jaxcnn.models.families.family import Family, Options, Timm, number
 
 
 def convnext(
@@ -88,7 +87,7 @@ def _linear(architecture: str) -> tuple[str, ...]:
     return () if has_convolutions else ("mlp.fc1", "mlp.fc2", "pre_logits.fc")
 
 
-def _size(width: int, *depths: int) -> dict[str, Any]:
+def _size(width: int, *depths: int) -> Options:
     return {"depths": depths, "widths": (width, 2 * width, 4 * width, 8 * width)}
 
 

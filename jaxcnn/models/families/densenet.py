@@ -1,11 +1,10 @@
 """DenseNet. Huang et al., 2017."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import Layers, classifier, conv_norm, numbered, stem_pool
-from jaxcnn.models.families.family import Family, Timm, number
+from jaxcnn.models.families.family import Family, Options, Timm, number
 
 
 def densenet(
@@ -64,7 +63,7 @@ def _timm_module(model: nn.Sequential, path: Sequence[str]) -> str:
     return "classifier"
 
 
-VARIANTS: dict[str, dict[str, Any]] = {
+VARIANTS: dict[str, Options] = {
     "densenet121": {},
     "densenet161": {"depths": (6, 12, 36, 24), "growth": 48},
     "densenet169": {"depths": (6, 12, 32, 32)},

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import classifier, with_stochastic_depth
-from jaxcnn.models.families.family import Family, Timm
+from jaxcnn.models.families.family import Family, Options, Timm
 from jaxcnn.models.families.inverted_residual import (
     TENSORFLOW,
     Design,
@@ -51,7 +51,10 @@ def efficientnet(
         same_padding: pad as TensorFlow does, which at a stride puts more at the end.
     """
     design = Design(activation, width, eps, same_padding, excite_by_input, least)
-    table = [row._replace(excite=excite and row.kind == "inverted") for row in rows(stages)]
+    table = [
+        row._replace(excite=excite and row.kind == "inverted") if row.excite is None else row
+        for row in rows(stages)
+    ]
     if depths is not None:
         table = [row._replace(depth=depth) for row, depth in zip(table, depths, strict=True)]
     model = nn.Sequential(
@@ -62,22 +65,19 @@ def efficientnet(
     return with_stochastic_depth(model, stochastic_depth)
 
 
-_Options = dict[str, Any]
-
-
-def _scaled(width: float, depth: float, stages: Sequence[Sequence[Any]] = B0) -> _Options:
+def _scaled(width: float, depth: float, stages: Sequence[Sequence[Any]] = B0) -> Options:
     depths = tuple(math.ceil(row.depth * depth) for row in rows(stages))
     return {"width": width, "stages": stages, "depths": depths}
 
 
-def _lite(width: float, depth: float) -> _Options:
+def _lite(width: float, depth: float) -> Options:
     """Its first and last stages and convolutions do not grow."""
     depths = 1, *_scaled(width, depth)["depths"][1:-1], 1
     fixed = {"stem_width": 32, "top_width": 1280, "excite": False, "activation": nn.ReLU6()}
     return {"width": width, "depths": depths, **fixed}
 
 
-def _edge(width: float, depth: float) -> _Options:
+def _edge(width: float, depth: float) -> Options:
     first = Row(4, 24, 1, 3, 1, "fused", skip=False, expands=24)
     fused = (8, 32, 2, 3, 2, "fused"), (8, 48, 4, 3, 2, "fused")
     stages = first, *fused, (8, 96, 5, 5, 2), (8, 144, 4, 5, 1), (8, 192, 2, 5, 2)
@@ -90,11 +90,11 @@ def _v2_stages(widths: Sequence[int], depths: Sequence[int], first: str = "plain
     return tuple(rows(zip(*columns, strict=False)))
 
 
-def _v2(stem_width: int, widths: Sequence[int], depths: Sequence[int]) -> _Options:
+def _v2(stem_width: int, widths: Sequence[int], depths: Sequence[int]) -> Options:
     return {"stem_width": stem_width, "stages": _v2_stages(widths, depths)}
 
 
-def _tiny(width: float, *depths: int) -> _Options:
+def _tiny(width: float, *depths: int) -> Options:
     return {"width": width, "depths": depths, "stem_width": 32, "top_width": 1280}
 
 
@@ -103,7 +103,7 @@ _V2_S = _v2(24, (24, 48, 64, 128, 160, 256), (2, 4, 4, 6, 9, 15))
 _V2_RW = {"stages": _v2_stages((24, 48, 64, 128, 160, 272), (2, 4, 4, 6, 9, 15), "fused")}
 
 # Each of these has a twin, tf_NAME, with TensorFlow's padding and epsilon.
-_TWINNED: dict[str, _Options] = {
+_TWINNED: dict[str, Options] = {
     "efficientnet_b0": {},
     "efficientnet_b1": _scaled(1.0, 1.1),
     "efficientnet_b2": _scaled(1.1, 1.2),
@@ -127,7 +127,7 @@ _TWINNED: dict[str, _Options] = {
     "efficientnetv2_l": _v2(32, (32, 64, 96, 192, 224, 384, 640), (4, 7, 7, 10, 19, 25, 7)),
     "efficientnetv2_xl": _v2(32, (32, 64, 96, 192, 256, 512, 640), (4, 8, 8, 16, 24, 32, 8)),
 }
-VARIANTS: dict[str, _Options] = {
+VARIANTS: dict[str, Options] = {
     **_TWINNED,
     **{f"tf_{name}": options | TENSORFLOW for name, options in _TWINNED.items()},
     "tf_efficientnetv2_b0": _scaled(1.0, 1.0, _V2_B) | TENSORFLOW | {"least": 0},

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcnn import nn
 
-Options = Mapping[str, Any]
+Options = dict[str, Any]
 Naming = Callable[[nn.Sequential, Sequence[str]], str]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import classifier, round_channels
-from jaxcnn.models.families.family import Family, Timm
+from jaxcnn.models.families.family import Family, Options, Timm
 from jaxcnn.models.families.inverted_residual import Design, Row, excite_by_input, rows, timm_module
 
 V2 = (
@@ -45,19 +45,16 @@ def mobilenet(
     )
 
 
-_Options = dict[str, Any]
-
-
-def _deeper(width: float, *depths: int) -> _Options:
+def _deeper(width: float, *depths: int) -> Options:
     stages = tuple(row._replace(depth=depth) for row, depth in zip(rows(V2), depths, strict=True))
     return {"width": width, "stages": stages, "stem_width": 32, "top_width": 1280}
 
 
-def _searched(*stages: Sequence[Any]) -> _Options:
+def _searched(*stages: Sequence[Any]) -> Options:
     return {"stages": stages, "top_width": 1280, "activation": nn.ReLU()}
 
 
-_V1: _Options = {
+_V1: Options = {
     "stages": tuple(
         Row(1, channels, depth, 3, stride, "separable")
         for channels, depth, stride in ((64, 1, 1), (128, 2, 2), (256, 2, 2), (512, 6, 2), (1024, 2, 2))
@@ -85,7 +82,7 @@ _SINGLE_PATH = _searched(
     *(((6, 3), 96, 4, 5, 1), (6, 192, 4, 5, 2), V2[-1]),
 )
 
-VARIANTS: dict[str, _Options] = {
+VARIANTS: dict[str, Options] = {
     "mobilenetv1_100": _V1,
     "mobilenetv1_100h": _V1 | {"top_width": 1024},
     "mobilenetv1_125": _V1 | {"width": 1.25},

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import classifier, round_channels
-from jaxcnn.models.families.family import Family, Timm
+from jaxcnn.models.families.family import Family, Options, Timm
 from jaxcnn.models.families.inverted_residual import TENSORFLOW, Design, Row, timm_module
 
 # Each block's expansion, then channels out, window, first block's stride, squeeze-and-excite, hard swish.
@@ -80,22 +80,19 @@ def _lcnet_gate(channels: int, hidden: int, activation: nn.Layer) -> nn.Layer:
     return nn.SqueezeExcite(hidden // 4, gate=nn.HardSigmoid())
 
 
-_Options = dict[str, Any]
-
-
-def _minimal(stages: Sequence[Sequence[Any]]) -> _Options:
+def _minimal(stages: Sequence[Sequence[Any]]) -> Options:
     plain = tuple(_row(*stage)._replace(window=3, excite=False) for stage in stages)
     return {"stages": plain, "activation": nn.ReLU()}
 
 
-def _fbnet(stem_width: int, top_width: int, *stages: Sequence[Any]) -> _Options:
+def _fbnet(stem_width: int, top_width: int, *stages: Sequence[Any]) -> Options:
     table = tuple(Row(*stage)._replace(excite=index in (2, 4, 5)) for index, stage in enumerate(stages))
     ends = {"stem_width": stem_width, "top_width": top_width, "hidden": 1984, "hidden_bias": False}
     return {"stages": table, "excite": _fbnet_gate, **ends}
 
 
-_LARGE: _Options = {"stages": LARGE, "top_width": 960, "hidden": 1280}
-_RW: _Options = {"stages": (_row(*LARGE[0])._replace(skip=False), *LARGE[1:]), "excite": _rw_gate}
+_LARGE: Options = {"stages": LARGE, "top_width": 960, "hidden": 1280}
+_RW: Options = {"stages": (_row(*LARGE[0])._replace(skip=False), *LARGE[1:]), "excite": _rw_gate}
 _DEEPER = (1, 1), (4, 3, 3), (3, 3, 3, 3), (6, 2.5, 2.5, 2.3, 2.3), (6, 6, 6), (6, 6, 6, 6)
 _LARGE_D = _LARGE | {
     "stages": (
@@ -112,7 +109,7 @@ _LCNET_STAGES = (
     (256, 4, 5, 1),
     (512, 2, 5, 2),
 )
-_LCNET: _Options = {
+_LCNET: Options = {
     "stages": tuple(
         Row(1, *stage)._replace(kind="separable", excite=stage[0] == 512) for stage in _LCNET_STAGES
     ),
@@ -131,7 +128,7 @@ _FBNET_G = _fbnet(
     *(((5, 3), 160, 9, (3, 5), 1), ((6, *[5] * 6, 6), (*[264] * 7, 288), 9, (3, 5), 2)),
 )
 
-VARIANTS: dict[str, _Options] = {
+VARIANTS: dict[str, Options] = {
     "mobilenetv3_small_050": {"width": 0.5},
     "mobilenetv3_small_075": {"width": 0.75},
     "mobilenetv3_small_100": {},

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import classifier, with_stochastic_depth
-from jaxcnn.models.families.family import Family, Timm, number
+from jaxcnn.models.families.family import Family, Options, Timm, number
 from jaxcnn.models.families.inverted_residual import Design, Row, rows, timm_block, timm_module
 
 
@@ -78,7 +78,7 @@ def _is_universal(layers: Any) -> bool:
     return "conv3" in layers and layers["conv1"].window == 1
 
 
-VARIANTS: dict[str, dict[str, Any]] = {
+VARIANTS: dict[str, Options] = {
     "mobilenetv4_conv_small_050": {"width": 0.5},
     "mobilenetv4_conv_small": {},
     "mobilenetv4_conv_medium": {"stages": MEDIUM},

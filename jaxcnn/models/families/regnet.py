@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxcnn import nn
 from jaxcnn.models.families.blocks import Layers, classifier, conv_norm, numbered, with_stochastic_depth
-from jaxcnn.models.families.family import Family, Timm, number
+from jaxcnn.models.families.family import Family, Options, Timm, number
 
 
 def regnet(
@@ -100,11 +100,11 @@ def _timm_module(model: nn.Sequential, path: Sequence[str]) -> str:
     return f"s{number(path[0])}.b{number(path[1]) + 1}.{name}"
 
 
-def _x(depths: Sequence[int], widths: Sequence[int], group_width: int) -> dict[str, Any]:
+def _x(depths: Sequence[int], widths: Sequence[int], group_width: int) -> Options:
     return {"depths": depths, "widths": widths, "group_width": group_width}
 
 
-def _y(depths: Sequence[int], widths: Sequence[int], group_width: int) -> dict[str, Any]:
+def _y(depths: Sequence[int], widths: Sequence[int], group_width: int) -> Options:
     return _x(depths, widths, group_width) | {"excite": True}
 
 

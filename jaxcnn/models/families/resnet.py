@@ -15,7 +15,7 @@ from jaxcnn.models.families.blocks import (
     stem_pool,
     with_stochastic_depth,
 )
-from jaxcnn.models.families.family import Family, Timm, number
+from jaxcnn.models.families.family import Family, Options, Timm, number
 
 
 def resnet(
@@ -133,29 +133,28 @@ def _timm_module(model: nn.Sequential, path: Sequence[str]) -> str:
     return "fc"
 
 
-def _bottlenecks(*depths: int) -> dict[str, Any]:
+def _bottlenecks(*depths: int) -> Options:
     return {"depths": depths, "bottleneck": True}
 
 
-def _groups(count: int, width: int) -> dict[str, Any]:
+def _groups(count: int, width: int) -> Options:
     return {"groups": count, "group_width": width}
 
 
-_Options = dict[str, Any]
-R34: _Options = {"depths": (3, 4, 6, 3)}
+R34: Options = {"depths": (3, 4, 6, 3)}
 R26, R50, R101 = _bottlenecks(2, 2, 2, 2), _bottlenecks(3, 4, 6, 3), _bottlenecks(3, 4, 23, 3)
 R152, R200, R269 = _bottlenecks(3, 8, 36, 3), _bottlenecks(3, 24, 36, 3), _bottlenecks(3, 30, 48, 8)
-C: _Options = {"deep_stem": (32, 32, 64)}
-S: _Options = {"deep_stem": (64, 64, 128)}
+C: Options = {"deep_stem": (32, 32, 64)}
+S: Options = {"deep_stem": (64, 64, 128)}
 D = C | {"pooled_shortcut": True}
 T = D | {"deep_stem": (24, 32, 64)}
 RS = D | {"strided_stem": True, "excite": 1 / 4}
-SE: _Options = {"excite": 1 / 16}
-ECA: _Options = {"eca": True}
-BLUR: _Options = {"antialias": nn.BlurPool()}
-AA: _Options = {"antialias": nn.AvgPool(2, ceil_mode=True)}  # rounds up, as the shortcut beside it does
+SE: Options = {"excite": 1 / 16}
+ECA: Options = {"eca": True}
+BLUR: Options = {"antialias": nn.BlurPool()}
+AA: Options = {"antialias": nn.AvgPool(2, ceil_mode=True)}  # rounds up, as the shortcut beside it does
 
-VARIANTS: dict[str, _Options] = {
+VARIANTS: dict[str, Options] = {
     "resnet10t": T | {"depths": (1, 1, 1, 1)},
     "resnet14t": _bottlenecks(1, 1, 1, 1) | T,
     "resnet18": {},
