@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
+from jaxcnn.compiler.graph import CALLS
 from jaxcnn.ops.convolution import KERNEL, OUTPUT, Convolution
 
 MARK = "jaxcnn layer "  # then "+" or "-", for its start or its end, and its number
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "remat")
 
 
 def mark_of(equation: JaxprEqn) -> str | None:
@@ -23,7 +23,7 @@ def body_of(equation: JaxprEqn) -> ClosedJaxpr | None:
     """The program that an equation calls once on its own operands, if that is all it does."""
     if equation.primitive.name == "jaxcnn":
         return jax.make_jaxpr(equation.params["op"].define_for_cpu)(*(var.aval for var in equation.invars))
-    if equation.primitive.name not in _CALLS:
+    if equation.primitive.name not in CALLS:
         return None
     body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
     return body if hasattr(body, "consts") else ClosedJaxpr(body, ())

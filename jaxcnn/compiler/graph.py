@@ -19,6 +19,8 @@ copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_po
 logistic lt max min mul name ne neg not or pow real reduce_precision relu relu6 rem round rsqrt select_n sign
 sin sinh sqrt square stop_gradient sub tan tanh xor"""
 ELEMENTWISE = frozenset(_NAMES.split())
+# The primitives that only call a program once, on their own operands.
+CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "remat"
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import source_info_util
 
 from jaxcnn.compiler import activations
-from jaxcnn.compiler.graph import Graph, Node, Value, with_results
+from jaxcnn.compiler.graph import CALLS, Graph, Node, Value, with_results
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.exchange.onnx import arithmetic, layers, moving, recurrent
 from jaxcnn.models.exchange.onnx.values import (
@@ -24,7 +24,6 @@ from jaxcnn.models.exchange.onnx.values import (
 )
 from jaxcnn.ops.primitive import Op
 
-_CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"
 _IN_NUMPY = "broadcast_in_dim", "reshape", "transpose"  # their rules take constants, and compile nothing
 
 
@@ -71,7 +70,7 @@ def _results(node: Node, operands: list[Value]) -> Value | Sequence[Value]:
     try:
         if name in RULES and (results := RULES[name](node.output, *operands, **params)):
             return results
-        if name in _CALLS:
+        if name in CALLS:
             return translated(params.get("jaxpr") or params["call_jaxpr"], operands)
         if isinstance(params.get("op"), Op):
             return _defined(params["op"].define_for_cpu, node, operands)
