@@ -146,7 +146,13 @@ def test_a_run_of_format_1_resumes_and_a_damaged_one_says_so(tmp_path):
     assert stored_fit(tmp_path / "run", resume=True).history == history  # now of format 2
     assert history[0] == first
     whole = stored_fit(tmp_path / "whole")
-    assert history[1]["val_loss"] == pytest.approx(whole.history[1]["val_loss"], rel=1e-4)
+    assert history[1]["train_loss"] == pytest.approx(whole.history[1]["train_loss"], rel=1e-5)
+    resumed, expected = (checkpoints.restore(tmp_path / name / "checkpoints")[0] for name in ("run", "whole"))
+    assert resumed.keys() == expected.keys()
+    for name, array in expected.items():
+        # By symmetry the biases have no gradient, so Adam moves them by each CPU's own rounding errors.
+        if not name.endswith("bias"):
+            np.testing.assert_allclose(resumed[name], array, rtol=1e-5, atol=1e-7, err_msg=name)
 
     # Digests are compared under the same JAX and optax alone, so make this copy one that today's had begun.
     ((versions, today),) = json.loads((tmp_path / "whole/run.json").read_text())["digests"].items()
