@@ -153,6 +153,13 @@ def test_a_run_of_format_1_resumes_and_a_damaged_one_says_so(tmp_path):
         # By symmetry the biases have no gradient, so Adam moves them by each CPU's own rounding errors.
         if not name.endswith("bias"):
             np.testing.assert_allclose(resumed[name], array, rtol=1e-5, atol=1e-7, err_msg=name)
+    weights, statistics = (checkpoints.under(f"train.average.{i}.", resumed) for i in range(2))
+    x = (X - X.mean()) / X.std()  # as fit standardises its inputs
+    standard = (x - statistics["batch_norm0.mean"]) / np.sqrt(statistics["batch_norm0.variance"] + 1e-5)
+    features = standard * weights["batch_norm0.scale"] + weights["batch_norm0.bias"]
+    logits = features @ weights["head.kernel"] + weights["head.bias"]
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, Y).mean()
+    assert history[1]["val_loss"] == pytest.approx(float(loss), rel=1e-5)
 
     # Digests are compared under the same JAX and optax alone, so make this copy one that today's had begun.
     ((versions, today),) = json.loads((tmp_path / "whole/run.json").read_text())["digests"].items()
