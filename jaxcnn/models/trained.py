@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import json
-import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
@@ -286,13 +285,14 @@ class Trained:
         return self._kept("_program", make)
 
     def _kept(self, name: str, make: Callable[[tuple[Tree, Tree]], Any]) -> Any:
-        """What `make` gives for the weights. It is made again if one of them has been replaced."""
+        """What `make` gives for the weights. It is made again if one of them has changed."""
         leaves, (old, made) = (
             jax.tree.leaves(weights := (self.params, self.state)),
             vars(self).get(name, ([], None)),
         )
-        if made is None or len(old) != len(leaves) or not all(map(operator.is_, old, leaves, strict=True)):
-            vars(self)[name] = leaves, (made := make(weights))
+        if made is None or len(old) != len(leaves) or not all(map(_is_unchanged, old, leaves, strict=True)):
+            copies = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+            vars(self)[name] = copies, (made := make(weights))
         return made
 
     def _forward(self, params: Tree, state: Tree, batch: Any, dtype: str = "float32") -> tuple[Any, Any]:
@@ -304,6 +304,11 @@ class Trained:
             raw if task.classes else value for _, task, raw, value in self.task.parts(outputs.values, decoded)
         ]
         return trees.rebuilt(getattr(self.task, "heads", self.task), parts), decoded
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    """A JAX array cannot be written to. A NumPy array can, so it is compared with a copy."""
+    return old is new or (isinstance(new, np.ndarray) and np.array_equal(old, new))
 
 
 def load(

@@ -245,10 +245,11 @@ np.save("logits.npy", np.concatenate([model.call(images[:1]), model.call(images[
     np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), classifier.logits(IMAGES), atol=1e-4)
 
 
-def test_a_weight_that_is_replaced_after_a_prediction_counts_in_the_next():
+@pytest.mark.parametrize("array", [jax.numpy.array, np.array], ids=["replaced", "written in place"])
+def test_a_weight_that_is_changed_after_a_prediction_counts_in_the_next(array):
     model, x = nn.Sequential(nn.Dense(2)), np.ones((1, 3), np.float32)
     steps = Preprocessing((3,), dtype="float32", white=None)
-    trained = models.Trained(model, *model.init(jax.random.key(0), x), None, steps)
+    trained = models.Trained(model, *jax.tree.map(array, model.init(jax.random.key(0), x)), None, steps)
     before = trained.logits(x)
     trained.params["dense0"]["bias"] += 1
     np.testing.assert_allclose(trained.logits(x), before + 1, atol=1e-6)
