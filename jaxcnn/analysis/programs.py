@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxcnn.compiler.graph import CALLS
+from jaxcnn.compiler.graph import CALLS, called
 from jaxcnn.ops.convolution import KERNEL, OUTPUT, Convolution
 
 MARK = "jaxcnn layer "  # then "+" or "-", for its start or its end, and its number
@@ -25,7 +25,7 @@ def body_of(equation: JaxprEqn) -> ClosedJaxpr | None:
         return jax.make_jaxpr(equation.params["op"].define_for_cpu)(*(var.aval for var in equation.invars))
     if equation.primitive.name not in CALLS:
         return None
-    body = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+    body = called(equation.params)
     return body if hasattr(body, "consts") else ClosedJaxpr(body, ())
 
 

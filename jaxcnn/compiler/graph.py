@@ -23,6 +23,11 @@ ELEMENTWISE = frozenset(_NAMES.split())
 CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "remat"
 
 
+def called(params: dict[str, Any]) -> Any:
+    """The program that one of `CALLS` runs."""
+    return params.get("jaxpr") or params["call_jaxpr"]
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
     """An array: an input, a constant, or a result of `node`.

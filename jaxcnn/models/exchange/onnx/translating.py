@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import source_info_util
 
 from jaxcnn.compiler import activations
-from jaxcnn.compiler.graph import CALLS, Graph, Node, Value, with_results
+from jaxcnn.compiler.graph import CALLS, Graph, Node, Value, called, with_results
 from jaxcnn.errors import JaxcnnError
 from jaxcnn.models.exchange.onnx import arithmetic, layers, moving, recurrent
 from jaxcnn.models.exchange.onnx.values import (
@@ -71,7 +71,7 @@ def _results(node: Node, operands: list[Value]) -> Value | Sequence[Value]:
         if name in RULES and (results := RULES[name](node.output, *operands, **params)):
             return results
         if name in CALLS:
-            return translated(params.get("jaxpr") or params["call_jaxpr"], operands)
+            return translated(called(params), operands)
         if isinstance(params.get("op"), Op):
             return _defined(params["op"].define_for_cpu, node, operands)
         if name in arithmetic.DEFINITIONS:
