@@ -63,7 +63,8 @@ SUITES = {
     "vmap": lambda: each_dtype(sweeps.vmapped),
     "sweep": lambda: each_dtype(sweeps.sweeps, options.compile, options.fashion_mnist or "fashion_mnist"),
     "commands": lambda: processes.commands(
-        {"fashion_mnist": options.fashion_mnist, "finetune": options.photos, "segmentation": options.camvid}
+        {"fashion_mnist": options.fashion_mnist, "finetune": options.photos, "segmentation": options.camvid},
+        options.compile,
     ),
     "memory": lambda: each_dtype(processes.memory),
     "input": input_pipeline.streaming,

@@ -11,7 +11,7 @@ import torch
 
 import jaxcnn
 from benchmarks import peers
-from benchmarks.networks import torch_modes
+from benchmarks.networks import TORCH_DTYPES, torch_modes
 from benchmarks.steps import KEY, LARGE, batch_for, network
 from benchmarks.timing import Contenders, interleave, tabulate
 from jaxcnn.cores import CORES
@@ -33,7 +33,7 @@ def inference(names: Sequence[str], dtypes: Sequence[str], compile: bool) -> Non
             for size in SIZES:
                 x = batch_for(name, size)[0]
                 contenders = _ours(name, x, dtypes) | _runtimes(exported, x)
-                for dtype in dtypes:
+                for dtype in TORCH_DTYPES:
                     for mode, twin, inputs in torch_modes(model, x, compile):
                         contenders[f"PyTorch/{dtype}/{mode}"] = functools.partial(_run, twin, inputs, dtype)
                 with torch.no_grad(), torch._inductor.config.patch(freezing=True):

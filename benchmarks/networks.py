@@ -24,8 +24,9 @@ from benchmarks.steps import (
 from benchmarks.timing import Contenders, Table, interleave, tabulate
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
-# On a CPU without instructions for it, PyTorch's bfloat16 is many times slower than its float32.
-TORCH_DTYPES = DTYPES if DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported() else DTYPES[:1]
+# On a CPU without instructions for it, PyTorch emulates bfloat16, which is slower than its float32.
+HAS_BFLOAT16 = any(has for name, has in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+TORCH_DTYPES = DTYPES if DEVICE == "cuda" or HAS_BFLOAT16 else DTYPES[:1]
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # PyTorch has none for signals
 
 

@@ -23,7 +23,7 @@ def probe(
     return json.loads(python("-m", "benchmarks.probe", *arguments, **environment))
 
 
-def commands(data: dict[str, str | None]) -> None:
+def commands(data: dict[str, str | None], compile: bool) -> None:
     """`jaxcnn train` with each recipe whose data is given, beside the same recipe in PyTorch."""
     table = Table("command", ["jaxcnn"], ["PyTorch"], "s")
     for recipe, path in data.items():
@@ -31,9 +31,11 @@ def commands(data: dict[str, str | None]) -> None:
             with tempfile.TemporaryDirectory() as out:
                 flags = "--set", f"data.path={path}", "--out", out, *FLAGS.get(recipe, ())
                 ours = seconds("-m", "jaxcnn", "train", CONFIGS / f"{recipe}.toml", *flags)
-            table.add(
-                recipe, {"jaxcnn": ours, "PyTorch": seconds("-m", "benchmarks.torch_recipes", recipe, path)}
-            )
+            theirs = {
+                f"PyTorch/{mode}": seconds("-m", "benchmarks.torch_recipes", recipe, path, mode)
+                for mode in ["channels-last", *["compiled"] * compile]
+            }
+            table.add(recipe, {"jaxcnn": ours} | theirs)
     table.close()
 
 

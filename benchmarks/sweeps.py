@@ -12,7 +12,7 @@ import torch
 
 import jaxcnn
 from benchmarks import peers
-from benchmarks.networks import DEVICE, flax_step, torch_modes, torch_steps
+from benchmarks.networks import DEVICE, TORCH_DTYPES, flax_step, torch_modes, torch_steps
 from benchmarks.steps import DTYPES, batch_for, jaxcnn_step
 from benchmarks.timing import Contenders, Table, interleave
 
@@ -47,7 +47,9 @@ def peer_steps(
     """The milliseconds that the contenders and each peer take to step this many members once."""
     x, y = batch_for(name)
     loops = torch_steps(name, x, y, compile)
-    mapped = {f"PyTorch/{each}/vmap": torch_vmap(name, x, y, members, each == "bfloat16") for each in DTYPES}
+    mapped = {
+        f"PyTorch/{each}/vmap": torch_vmap(name, x, y, members, each == "bfloat16") for each in TORCH_DTYPES
+    }
     flax = {"Flax/vmap": flax_step(name, x, y, dtype=dtype, members=members)}
     times = interleave({**contenders, **loops, **mapped, **flax}, rounds=3)
     return times | {mode: times[mode] * members for mode in loops}

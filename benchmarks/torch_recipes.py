@@ -1,6 +1,7 @@
-"""`python -m benchmarks.torch_recipes RECIPE FOLDER`: three of `configs/`, in channels-last PyTorch.
+"""`python -m benchmarks.torch_recipes RECIPE FOLDER MODE`: three of `configs/`, in PyTorch.
 
 Each follows its config. `segmentation` takes CamVid, in folders `{train,val,test}/{images,masks}`.
+MODE is `channels-last`, or `compiled`, which is that with `torch.compile` around the training batches.
 """
 
 import gzip
@@ -36,6 +37,7 @@ def with_dice(logits, masks):
 def train(model, optimizers, batches, steps, splits, config, loss=None, metric=accuracy) -> None:
     loss = loss or nn.CrossEntropyLoss(label_smoothing=config["train"]["label_smoothing"])
     model.to(memory_format=torch.channels_last)
+    forward = torch.compile(model, dynamic=False) if config["mode"] == "compiled" else model
     epochs, linear = config["train"]["epochs"], config["optimizer"].get("schedule") == "linear"
     shape = {
         "pct_start": config["optimizer"].get("warmup", 0.1),
@@ -58,7 +60,7 @@ def train(model, optimizers, batches, steps, splits, config, loss=None, metric=a
         model.train()
         for x, y in batches():
             model.zero_grad()
-            loss(model(x.contiguous(memory_format=torch.channels_last)), y).backward()
+            loss(forward(x.contiguous(memory_format=torch.channels_last)), y).backward()
             for stepped in *optimizers, *schedules:
                 stepped.step()
         print("validation", score("validation"))
@@ -213,7 +215,7 @@ def segmentation(folder: Path, config) -> None:
 
 
 if __name__ == "__main__":
-    recipe, path = sys.argv[1:]
+    recipe, path, mode = sys.argv[1:]
     text = (Path(__file__).parent.parent / f"configs/{recipe}.toml").read_text("utf-8")
     recipes = {"fashion_mnist": fashion_mnist, "finetune": finetune, "segmentation": segmentation}
-    recipes[recipe](Path(path), tomllib.loads(text))
+    recipes[recipe](Path(path), tomllib.loads(text) | {"mode": mode})
