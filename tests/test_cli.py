@@ -134,6 +134,7 @@ def test_other_data_is_read_with_the_runs_settings(tmp_path):
     output_of("evaluate", run, "photos")  # which has no table
 
 
+@pytest.mark.thorough
 def test_values_from_a_table_to_predictions(tmp_path):
     photos = write_table(tmp_path / "photos", 0)
     run, output = train_on(photos, "data.label_column=[red,blue]", "train.epochs=1", "train.monitor=val_mae")
@@ -145,6 +146,7 @@ def test_values_from_a_table_to_predictions(tmp_path):
     assert (red[0], float(red[1]), blue[0]) == ("red", pytest.approx(np.abs(misses).mean(), rel=1e-3), "blue")
 
 
+@pytest.mark.thorough
 def test_tags_from_a_table_to_predictions(tmp_path):
     photos = write_table(tmp_path / "photos", 0)
     run, _ = train_on(photos, "data.label_column=tags", "data.task=multilabel", "train.metrics=auc")
@@ -153,6 +155,7 @@ def test_tags_from_a_table_to_predictions(tmp_path):
     assert "average_precision" in output_of("evaluate", run)
 
 
+@pytest.mark.thorough
 def test_the_segmentation_config_from_masks_to_masks(tmp_path):
     random = np.random.RandomState(0)
     for part in ("images", "masks"):
@@ -272,6 +275,7 @@ def test_export(tmp_path):
     assert "timm has no architecture" in command("export", "runs/tiny-1", tmp_path, "--format", "timm")[1]
 
 
+@pytest.mark.thorough
 def test_the_finetune_config_takes_a_folder_and_a_saved_model(tmp_path):
     for name, old in {"a": "blue", "b": "blue", "c": "[red]"}.items():
         (tmp_path / name).symlink_to(Path("photos", old).absolute())
@@ -296,6 +300,7 @@ random = { optimizer.learning_rate = { log_uniform = [0.01, 0.1] }, train.label_
 """
 
 
+@pytest.mark.thorough
 def test_a_sweep_writes_a_config_that_makes_its_winner_again(tmp_path):
     (tmp_path / "sweep.toml").write_text(CONFIG + SWEEP)
     table = output_of("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "sweep")
@@ -307,6 +312,7 @@ def test_a_sweep_writes_a_config_that_makes_its_winner_again(tmp_path):
     np.testing.assert_allclose(winner["kernel"], again["kernel"], atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_sweep_takes_folds_and_any_metric(tmp_path):
     changes = (
         "sweep.folds=2",

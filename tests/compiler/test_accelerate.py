@@ -73,6 +73,7 @@ INSIDE = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", INSIDE)
 def test_it_looks_inside_and_keeps_custom_derivatives(name):
     found = calls(with_gradients(accelerate(INSIDE[name])), X, KERNEL)

@@ -33,6 +33,7 @@ CALLS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SMALL)
 def test_kernel_calls(name, monkeypatch):
     monkeypatch.setattr(costs, "of_method", lambda work: work.method)  # col2im, on some CPUs, would add calls

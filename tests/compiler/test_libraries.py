@@ -76,6 +76,7 @@ def test_library(name):
     check_library(name)
 
 
+@pytest.mark.thorough
 def test_flax_in_bfloat16_needs_no_conversion_between_its_layers():
     def network(module, x):
         x = linen.Conv(8, (3, 3), dtype=x.dtype)(x)

@@ -107,6 +107,7 @@ def test_mixed_targets_say_how_much_of_each_image_there_is(mix, per_pixel):
     assert len(np.unique(mixed.mean((1, 2)).diagonal())) > 4
 
 
+@pytest.mark.thorough
 def test_a_vmapped_sweep_of_strengths_equals_separate_runs():
     def apply(settings):
         return settings(KEY, IMAGES.astype(np.float32), LABELS, 16)

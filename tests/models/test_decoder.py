@@ -11,6 +11,7 @@ DEEP = (32, 16, 8, 4, 2)
 SMALL = {"depths": (1, 1, 1, 1), "widths": (2, 2, 2, 2)}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "options", "rank", "strides"),
     [

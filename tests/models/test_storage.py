@@ -251,6 +251,7 @@ for last in itertools.count():
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_kill_at_every_line_leaves_one_whole_model(classifier, other, tmp_path):
     classifier.save(tmp_path / "old")

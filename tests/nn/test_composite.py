@@ -87,6 +87,7 @@ CASES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CASES)
 def test_a_wiring_works_everywhere(name, tmp_path):
     model, x, y = CASES[name]

@@ -95,12 +95,14 @@ def test_every_order(train):
         check(nn.Sequential(*layers), train, compiled=lambda f: f, backends=["kernels"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 def test_every_activation(activation):
     block = nn.Residual(nn.Sequential(CONV, NORM))
     check(nn.Sequential(CONV, activation, block, activation, NORM, activation, POOL), train=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "layers",
     [

@@ -38,6 +38,7 @@ def test_pools_match_reference(rank, data, ceil_mode, count_include_pad, ties):
     assert_agree(pool, x.round() if ties else x, x)
 
 
+@pytest.mark.thorough
 @each_rank
 @fewer
 @given(data=st.data())

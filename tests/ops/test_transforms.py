@@ -187,6 +187,7 @@ def test_scan(backend):
         assert_close(quick_jit(with_value(scanned(everything(ops))))(X, W), expected(grad_of_vmap))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("axis_type", "set_mesh"), [(AxisType.Auto, False), (AxisType.Explicit, True), (AxisType.Explicit, False)]
 )
@@ -200,6 +201,7 @@ def test_sharded_inputs(axis_type, set_mesh):
         assert got[0]["conv"].sharding.spec[0] == "batch"
 
 
+@pytest.mark.thorough
 def test_vmap_over_an_explicitly_sharded_axis():
     with jax.set_mesh(mesh(AxisType.Explicit)):
         x, w = jax.device_put((halves(X), W), (P("batch"), P()))
@@ -207,6 +209,7 @@ def test_vmap_over_an_explicitly_sharded_axis():
     assert_close((value, (jax.tree.map(np.concatenate, jax.device_get(d_x)), d_w)), expected(grad_of_vmap))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map_sums_a_shared_kernels_gradient(check_vma):
     @jax.shard_map(mesh=mesh(), in_specs=(P("batch"), P()), out_specs=P("batch"), check_vma=check_vma)
@@ -216,6 +219,7 @@ def test_shard_map_sums_a_shared_kernels_gradient(check_vma):
     assert_close(quick_jit(with_value(on_each_device))(X, W), expected(grad_of_vmap))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_gradient_taken_inside_shard_map(check_vma):
     @jax.shard_map(mesh=mesh(), in_specs=(P("batch"), P()), out_specs=(P("batch"), P()), check_vma=check_vma)

@@ -154,6 +154,7 @@ def test_settings_stay_text(tmp_path):
     assert "'=cmd()" in (tmp_path / "results.csv").read_text()
 
 
+@pytest.mark.thorough
 def test_halving_trains_the_best_longest_and_they_equal_a_full_sweep(plain):
     result = sweep(grid={"lr": [1e-4, 0.03, 1e-5, 0.003]}, seeds=2, epochs=3, halving=2)
     assert [(row["lr"], row["epochs_trained"]) for row in result.rows[:2]] == [(0.03, 3), (0.003, 2)]
@@ -283,6 +284,7 @@ def test_a_traced_setting_may_change_the_starting_weights(plain):
         assert_same_weights(model, scaled(member.settings["factor"]))
 
 
+@pytest.mark.thorough
 def test_members_with_different_losses_are_ranked_by_one():
     def scaled(factor, logits, labels):
         return factor * jaxcnn.training.cross_entropy(logits, labels)

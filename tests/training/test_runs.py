@@ -69,6 +69,7 @@ def test_a_run_survives_kills_a_failed_write_and_sigterm(tmp_path, start_job, as
     assert_like_whole_run(tmp_path)
 
 
+@pytest.mark.thorough
 def test_ctrl_c_within_an_epoch_writes_a_checkpoint(tmp_path, monkeypatch):
     def fit(out, **changes):
         batches = [(X * scale, Y) for scale in range(1, 6)]

@@ -113,6 +113,7 @@ INPUTS = {"look": X, "sound": X[:, 2:]}
 TARGETS = {"kind": Y, "size": 50 + 10 * X[:, 3]}
 
 
+@pytest.mark.thorough
 def test_pytrees_of_inputs_and_targets(tmp_path):
     options = {"epochs": 5, "metrics": ["f1"], "monitor": "val_size_rmse", "average": 1e-9}
     run = fit(TwoByTwo(), (INPUTS, TARGETS), optax.sgd(0.3), out=tmp_path, **options)
