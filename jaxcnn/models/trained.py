@@ -308,7 +308,7 @@ class Trained:
 
 def _is_unchanged(old: Any, new: Any) -> bool:
     """A JAX array cannot be written to. A NumPy array can, so it is compared with a copy."""
-    return old is new or (isinstance(new, np.ndarray) and np.array_equal(old, new))
+    return old is new or (isinstance(new, np.ndarray) and np.array_equal(old, new, equal_nan=True))
 
 
 def load(
