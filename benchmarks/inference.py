@@ -33,7 +33,7 @@ def inference(names: Sequence[str], dtypes: Sequence[str], compile: bool) -> Non
             for size in SIZES:
                 x = batch_for(name, size)[0]
                 contenders = _ours(name, x, dtypes) | _runtimes(exported, x)
-                for dtype in TORCH_DTYPES:
+                for dtype in TORCH_DTYPES if "bfloat16" in dtypes else dtypes:
                     for mode, twin, inputs in torch_modes(model, x, compile):
                         contenders[f"PyTorch/{dtype}/{mode}"] = functools.partial(_run, twin, inputs, dtype)
                 with torch.no_grad(), torch._inductor.config.patch(freezing=True):
